@@ -1,0 +1,1 @@
+"""deltaloom runs hybrid Gated DeltaNet language models."""

@@ -1,0 +1,21 @@
+"""The errors that a user's mistake raises. Each message names the cause and, where there is one, the remedy."""
+
+
+class DeltaloomError(Exception):
+    """The base of every error that deltaloom raises on purpose."""
+
+
+class ModelError(DeltaloomError):
+    """A model cannot be found, fetched or read, or is of a kind that deltaloom does not run."""
+
+
+class OptionError(DeltaloomError, ValueError):
+    """An engine option is out of range, or asks for more than this machine has."""
+
+
+class RequestError(DeltaloomError, ValueError):
+    """A prompt, a message or a sampling setting cannot be used."""
+
+
+class PlanError(DeltaloomError):
+    """A plan, or a batch for it, is inconsistent: a fault in the code that built it."""

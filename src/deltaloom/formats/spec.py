@@ -1,0 +1,50 @@
+"""What a network is, whatever file it came from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+LayerKind = Literal["attention", "gdn"]
+HeadOrder = Literal["grouped", "tiled"]
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """A full-attention layer. Rope turns the first `rotary_dim` of each head, pairing i with i + rotary_dim / 2."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int
+    normed: bool  # Queries and keys pass an RMS norm for each head.
+    gated: bool  # Each head's rows of `q_proj` are its query, then its output gate.
+
+
+@dataclass(frozen=True)
+class GdnSpec:
+    """A Gated DeltaNet layer.
+
+    Value head j reads key head j // (value_heads / key_heads) when grouped, and j % key_heads when tiled.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
+    head_order: HeadOrder
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A decoder's shape. `layers` is the trunk, without any multi-token prediction block."""
+
+    architecture: str
+    vocab: int
+    hidden: int
+    intermediate: int
+    layers: tuple[LayerKind, ...]
+    attention: AttentionSpec
+    gdn: GdnSpec | None
+    norm_eps: float
+    tied_head: bool
+    max_context: int

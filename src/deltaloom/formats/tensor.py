@@ -1,0 +1,59 @@
+"""A weight that is read from its file only when asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.formats.dtypes import BF16, F16, F32, I32, DType
+
+NUMPY_TYPES: dict[DType, np.dtype[np.generic]] = {
+    I32: np.dtype(np.int32),
+    F32: np.dtype(np.float32),
+    F16: np.dtype(np.float16),
+    BF16: np.dtype(ml_dtypes.bfloat16),
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A vector or a matrix, with its shape in torch's order. A vector counts as one row.
+
+    `read(start, stop)` gives those rows as stored: C-contiguous bytes of shape [stop - start, row_bytes]. It may be
+    called from several threads at once, and keeps nothing resident.
+    """
+
+    origin: str  # The name in the file, for messages.
+    dtype: DType
+    shape: tuple[int, ...]
+    read: Callable[[int, int], NDArray[np.uint8]]
+
+    @classmethod
+    def of(cls, origin: str, values: NDArray[np.floating]) -> Self:
+        """An F32 tensor over values in memory."""
+        rows = np.ascontiguousarray(np.atleast_2d(values), np.float32).view(np.uint8)
+        return cls(origin, F32, values.shape, lambda start, stop: rows[start:stop])
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if len(self.shape) > 1 else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.size(self.shape[-1])
+
+    def floats(self, start: int, stop: int) -> NDArray[np.float32]:
+        """Rows [start, stop), decoded."""
+        stored = self.read(start, stop)
+        if self.dtype in NUMPY_TYPES:
+            return stored.view(NUMPY_TYPES[self.dtype]).astype(np.float32)
+        import gguf  # Slow to import, and the CPU back end never decodes a quantised matrix.
+
+        return gguf.dequantize(stored, gguf.GGMLQuantizationType[self.dtype.name])
+
+    def array(self) -> NDArray[np.float32]:
+        """The whole tensor, decoded."""
+        return self.floats(0, self.rows).reshape(self.shape)

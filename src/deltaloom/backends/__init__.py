@@ -1,0 +1,1 @@
+"""Back ends: each turns a plan and its weights into a `Program`."""

@@ -1,0 +1,1 @@
+"""The NumPy back end: short, obvious, and the oracle for every kernel."""

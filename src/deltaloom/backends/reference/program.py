@@ -1,0 +1,71 @@
+"""Runs a plan as written, one NumPy call a step."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.backends.reference import kernels, sampling
+from deltaloom.errors import PlanError
+from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
+from deltaloom.plan.arena import lay_out
+from deltaloom.plan.buffers import Buffer, Role
+from deltaloom.plan.contract import KernelSpec
+from deltaloom.plan.inputs import Extent
+from deltaloom.plan.plan import Plan, Step
+
+
+def code_for(kernel: KernelSpec) -> Callable[..., NDArray[Any]]:
+    """The function that runs a kernel, in any dtype."""
+    for module in kernels, sampling:
+        if code := vars(module).get(kernel.name):
+            return code  # type: ignore[no-any-return]
+    raise PlanError(f"the reference back end has no kernel {kernel.name}")
+
+
+class ReferenceProgram:
+    """Matrices stay in their file, and are read again in each step."""
+
+    def __init__(self, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
+        self.plan = plan
+        self._tensors = tensors
+        self._code = {step.kernel: code_for(step.kernel) for step in plan.steps}
+        self._wanted = {kernel: inspect.signature(code).parameters for kernel, code in self._code.items()}
+        arena = lay_out(plan, [[step] for step in plan.steps])
+        shared = np.zeros(arena.nbytes, np.uint8)
+        self._arrays: dict[str, NDArray[Any]] = {}
+        for name, buffer in plan.used.items():
+            if place := arena.placements.get(name):
+                self._arrays[name] = self._array(buffer, shared[place.offset :])
+            elif buffer.role is not Role.WEIGHT:
+                self._arrays[name] = self._array(buffer, np.zeros(buffer.nbytes(plan.sizes), np.uint8))
+
+    def view(self, name: str) -> NDArray[Any]:
+        return self._arrays[name]
+
+    def run(self, extent: Extent) -> None:
+        for step in self.plan.steps:
+            given = {**self.plan.variables(step, extent), **step.params, **self._operands(step, extent)}
+            if len(y := given["y"]):
+                result = self._code[step.kernel](**{name: given[name] for name in self._wanted[step.kernel]})
+                y[:] = result.reshape(y.shape)
+
+    def close(self) -> None:
+        self._arrays.clear()
+
+    def _array(self, buffer: Buffer, memory: NDArray[np.uint8]) -> NDArray[Any]:
+        return np.ndarray(buffer.extents(self.plan.sizes), NUMPY_TYPES[buffer.dtype], memory)
+
+    def _operands(self, step: Step, extent: Extent) -> dict[str, Any]:
+        sizes = {**self.plan.sizes, **extent.sizes()}
+        operands: dict[str, Any] = {}
+        for port, name in step.bound():
+            buffer = self.plan.owner(name)
+            if buffer.role is Role.WEIGHT:
+                tensor = self._tensors[buffer.name]
+                operands[port.name] = tensor if len(port.dtypes) > 1 else tensor.array()
+            else:
+                operands[port.name] = self._arrays[buffer.name][: buffer.shape[0].size(sizes)]
+        return operands

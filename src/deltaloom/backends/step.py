@@ -1,0 +1,133 @@
+"""The one step function: a ragged batch in, sampled tokens out. Prefill and decode differ only in their row counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.backends.program import Program
+from deltaloom.errors import PlanError
+from deltaloom.plan.buffers import Sizes
+from deltaloom.plan.inputs import PAGE_TOKENS, Extent
+
+
+@dataclass(frozen=True)
+class Edits:
+    """Changes to the logits of distinct tokens, as `plan.kernels.SAMPLE` applies them."""
+
+    tokens: NDArray[np.int32]
+    penalties: NDArray[np.float32]
+    biases: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How one row's next token is drawn. The default is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # Taken modulo 2^64.
+    edits: Edits | None = None
+    mask: NDArray[np.int32] | None = None  # A bit for each token that is allowed, 32 to a word.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's share of a step: `tokens` from `position` on. Its last len(draws) rows get an output.
+
+    `slot` must hold the sequence's state at `position`, unless that is 0. `pages` are the sequence's KV pages in
+    order, up to the chunk's end at least.
+    """
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    pages: Sequence[int]
+    draws: Sequence[Draw] = ()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A token and its unedited logits for each draw of the batch, in order. `logits` is valid until the next step."""
+
+    tokens: list[int]
+    logits: NDArray[np.float32]
+
+
+def run_step(program: Program, batch: Sequence[Chunk]) -> Outputs:
+    """Advances every sequence of the batch. A batch that is refused changes no state."""
+    extent = write_batch(program, batch)
+    program.run(extent)
+    return Outputs(program.view("sampled")[: extent.outputs].tolist(), program.view("logits")[: extent.outputs])
+
+
+def write_batch(program: Program, batch: Sequence[Chunk]) -> Extent:
+    """Checks every index that a kernel will follow, and fills those of the input tables that the plan uses."""
+    sizes = program.plan.sizes
+    _check_batch(batch, sizes)
+
+    def put(table: str, index: Any, values: Any) -> None:
+        if table in program.plan.used:
+            program.view(table)[index] = values
+
+    row = output = longest = attended = 0
+    for sequence, chunk in enumerate(batch):
+        count = len(chunk.tokens)
+        rows, end = slice(row, row + count), chunk.position + count
+        pages = chunk.pages[: -(-end // PAGE_TOKENS)]
+        put("tokens", rows, chunk.tokens)
+        put("positions", rows, range(chunk.position, end))
+        put("row_sequences", rows, sequence)
+        put("spans", sequence, (rows.start, rows.stop))
+        put("sequence_slots", sequence, chunk.slot)
+        put("page_table", (sequence, slice(len(pages))), pages)
+        for back, draw in enumerate(chunk.draws, -len(chunk.draws)):
+            edits = len(draw.edits.tokens) if draw.edits else 0
+            seed = [(draw.seed >> shift ^ 1 << 31) % (1 << 32) - (1 << 31) for shift in (0, 32)]  # As signed words.
+            top_k = min(draw.top_k, sizes["vocab"])
+            put("output_rows", output, rows.stop + back)
+            put("draw_counts", output, (end + back, top_k, *seed, edits, draw.mask is not None))
+            put("draw_levels", output, (draw.temperature, draw.top_p, draw.min_p))
+            if draw.edits:
+                put("edit_tokens", (output, slice(edits)), draw.edits.tokens)
+                put("edit_amounts", (output, slice(edits), 0), draw.edits.penalties)
+                put("edit_amounts", (output, slice(edits), 1), draw.edits.biases)
+            if draw.mask is not None:
+                put("masks", output, draw.mask)
+            output += 1
+        row += count
+        longest = max(longest, end)
+        attended += count * (chunk.position + 1 + end) // 2
+    return Extent(row, len(batch), output, longest, attended)
+
+
+def _check_batch(batch: Sequence[Chunk], sizes: Sizes) -> None:
+    _require(0 < sum(len(chunk.tokens) for chunk in batch) <= sizes["rows"], "no rows, or too many")
+    _require(sum(len(chunk.draws) for chunk in batch) <= sizes["outputs"], "too many outputs")
+    _require(len({chunk.slot for chunk in batch}) == len(batch), "a slot twice")
+    for chunk in batch:
+        end = chunk.position + len(chunk.tokens)
+        _require(0 <= chunk.slot < sizes["slots"], "a slot out of range")
+        _require(0 <= chunk.position < end <= sizes["context"], "an empty chunk, or one outside the context")
+        _require(_within(chunk.tokens, sizes["vocab"]), "a token id out of range")
+        _require(len(chunk.pages) * PAGE_TOKENS >= end, "too few pages")
+        _require(_within(chunk.pages, sizes["pages"]), "a page out of range")
+        _require(len(chunk.draws) <= len(chunk.tokens), "more outputs than rows")
+        for draw in chunk.draws:
+            _require(draw.temperature >= 0 and draw.top_k >= 0, "a negative temperature or top-k")
+            if draw.edits and len(edited := draw.edits.tokens):
+                in_range = _within((edited.min(), edited.max(), len(edited) - 1), sizes["vocab"])
+                _require(in_range, "an edited token out of range")
+
+
+def _within(values: Sequence[int], limit: int) -> bool:
+    return min(values) >= 0 and max(values) < limit
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise PlanError(f"the batch has {fault}")

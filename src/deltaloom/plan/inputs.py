@@ -1,0 +1,80 @@
+"""The tables that describe one ragged batch to a plan, and the limits that size them."""
+
+from dataclasses import asdict, dataclass
+
+from deltaloom.formats.dtypes import F32, I32, DType
+from deltaloom.plan.buffers import Buffer, Dim, Role
+
+PAGE_TOKENS = 64
+
+# These three take the batch's own counts in each run, and their limits when memory is laid out.
+ROWS = Dim("rows")
+SEQUENCES = Dim("sequences")
+OUTPUTS = Dim("outputs")
+
+SLOTS = Dim("slots")
+PAGES = Dim("pages")
+PAGE = Dim("page_tokens")
+VOCAB = Dim("vocab")
+
+# Columns of `draw_counts` and `draw_levels`, which hold each output row's sampling settings.
+POSITION, TOP_K, SEED_LOW, SEED_HIGH, EDIT_COUNT, MASKED = range(6)
+TEMPERATURE, TOP_P, MIN_P = range(3)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that one program holds."""
+
+    context: int  # Tokens in one sequence.
+    slots: int  # Sequences that have a state.
+    pages: int  # KV pages of PAGE_TOKENS tokens, shared by all slots.
+    rows: int = 256  # Tokens in one step.
+    outputs: int = 32  # Rows of one step that get logits.
+
+    def sizes(self) -> dict[str, int]:
+        return asdict(self) | {
+            "sequences": self.slots,
+            "page_tokens": PAGE_TOKENS,
+            "sequence_pages": -(-self.context // PAGE_TOKENS),
+            "pair": 2,
+            "draw_counts": MASKED + 1,
+            "draw_levels": MIN_P + 1,
+        }
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much of the capacity one batch uses."""
+
+    rows: int
+    sequences: int
+    outputs: int
+    longest: int  # The most tokens that a row attends to.
+    attended: int  # The same, summed over the rows.
+
+    def sizes(self) -> dict[str, int]:
+        return dict(vars(self))
+
+
+def _table(name: str, dtype: DType, *shape: Dim) -> tuple[str, Buffer]:
+    return name, Buffer(name, Role.INPUT, dtype, shape, optional=True)
+
+
+# A port with one of these names is bound to that table.
+TABLES = dict(
+    [
+        _table("tokens", I32, ROWS),
+        _table("positions", I32, ROWS),
+        _table("row_sequences", I32, ROWS),
+        _table("spans", I32, SEQUENCES, Dim("pair")),  # Each sequence's first row, and the row after its last.
+        _table("sequence_slots", I32, SEQUENCES),
+        _table("page_table", I32, SEQUENCES, Dim("sequence_pages")),
+        _table("output_rows", I32, OUTPUTS),
+        _table("draw_counts", I32, OUTPUTS, Dim("draw_counts")),
+        _table("draw_levels", F32, OUTPUTS, Dim("draw_levels")),
+        _table("edit_tokens", I32, OUTPUTS, VOCAB),
+        _table("edit_amounts", F32, OUTPUTS, VOCAB, Dim("pair")),  # A penalty and a bias.
+        _table("masks", I32, OUTPUTS, VOCAB // 32),
+    ]
+)

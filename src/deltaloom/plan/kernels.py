@@ -1,0 +1,216 @@
+"""The contract of every kernel that a model may use. All are unfused, and their activations are F32.
+
+A kernel with a state reads it as zero for a sequence whose first row is at position 0, so a slot needs no clearing.
+"""
+
+from deltaloom.formats.dtypes import F16, I32, WEIGHT_TYPES
+from deltaloom.plan.buffers import Layout, Sizes, Storage
+from deltaloom.plan.contract import Access, Backward, KernelSpec, Port, reads, writes
+from deltaloom.plan.cost import Cost
+
+L2_NORM_EPS = 1e-6
+
+
+def _free(_: Sizes) -> Cost:
+    return Cost()
+
+
+def _activation(n: Sizes) -> Cost:
+    return Cost(activation_ops=n["rows"] * n["width"])
+
+
+def _normalization(n: Sizes) -> Cost:
+    return Cost(normalization_ops=6 * n["rows"] * n["groups"] * n["dim"])
+
+
+def _boundary(name: str, *variables: str) -> Port:
+    def touched(n: Sizes) -> tuple[int, int]:
+        elements = n["sequences"]
+        for variable in variables:
+            elements *= n[variable]
+        return elements, elements
+
+    shape = " ".join(("slots", *variables))
+    return Port(name, Access.UPDATE, shape, state=(Layout.BOUNDARY, Storage.CONTIGUOUS), touched=touched)
+
+
+def _paged(name: str) -> Port:
+    def touched(n: Sizes) -> tuple[int, int]:
+        return n["attended"] * n["kv_heads"] * n["dim"], n["rows"] * n["kv_heads"] * n["dim"]
+
+    shape = "pages page_tokens kv_heads dim"
+    return Port(name, Access.UPDATE, shape, (F16,), state=(Layout.PREFIX, Storage.PAGED), touched=touched)
+
+
+def _gathered(name: str, shape: str, count: str, *, weight: bool = False) -> Port:
+    dtypes = WEIGHT_TYPES if weight else WEIGHT_TYPES[:1]
+    return Port(name, Access.READ, shape, dtypes, touched=lambda n: (n[count] * n["width"], 0))
+
+
+_X, _Y = reads("x", "rows width"), writes("y", "rows width")
+_POSITIONS = reads("positions", "rows", I32)
+SEQUENCE_PORTS = _POSITIONS, reads("spans", "sequences 2", I32), reads("sequence_slots", "sequences", I32)
+PAGE_PORTS = _POSITIONS, reads("row_sequences", "rows", I32), reads("page_table", "sequences sequence_pages", I32)
+CACHE_PORTS = _paged("keys"), _paged("values")
+WINDOW_PORT = _boundary("window", "history", "channels")
+DELTA_STATE_PORT = _boundary("state", "value_heads", "key_dim", "value_dim")
+
+# y = table[tokens]
+EMBED = KernelSpec(
+    "embed",
+    (_gathered("table", "vocab width", "rows", weight=True), reads("tokens", "rows", I32), _Y),
+    _free,
+    backward=Backward(("table",), ("tokens",)),
+)
+
+# y = x[output_rows]
+TAKE_ROWS = KernelSpec(
+    "take_rows",
+    (_gathered("x", "rows width", "outputs"), reads("output_rows", "outputs", I32), writes("y", "outputs width")),
+    _free,
+    backward=Backward(("x",), ("output_rows",)),
+)
+
+# y = columns [start, start + dim) of each `period` columns of x
+SLICE = KernelSpec(
+    "slice",
+    (reads("x", "rows groups*period"), writes("y", "rows groups*dim")),
+    _free,
+    ("period", "start", "dim"),
+    Backward(("x",)),
+)
+
+# y = x @ weight.T
+MATMUL = KernelSpec(
+    "matmul",
+    (reads("x", "rows depth"), reads("weight", "width depth", *WEIGHT_TYPES), _Y),
+    lambda n: Cost(matmul_ops=2 * n["rows"] * n["width"] * n["depth"]),
+    backward=Backward(("x", "weight"), ("x", "weight")),
+)
+
+# y = x + other
+ADD = KernelSpec("add", (_X, reads("other", "rows width"), _Y), _activation, backward=Backward(("x", "other")))
+
+# y = x * silu(other)
+SILU_GATE = KernelSpec("silu_gate", ADD.ports, _activation, backward=Backward(("x", "other"), ("x", "other")))
+
+# y = x * sigmoid(other)
+SIGMOID_GATE = KernelSpec("sigmoid_gate", ADD.ports, _activation, backward=SILU_GATE.backward)
+
+# y = x / sqrt(mean(x^2) + eps) * weight, in each group of `dim` columns
+RMS_NORM = KernelSpec(
+    "rms_norm",
+    (reads("x", "rows groups*dim"), reads("weight", "dim"), writes("y", "rows groups*dim")),
+    _normalization,
+    ("eps",),
+    Backward(("x", "weight"), ("x", "weight")),
+)
+
+# y = x / sqrt(sum(x^2) + L2_NORM_EPS) * scale, in each group of `dim` columns
+L2_NORM = KernelSpec(
+    "l2_norm",
+    (reads("x", "rows groups*dim"), writes("y", "rows groups*dim")),
+    _normalization,
+    ("dim", "scale"),
+    Backward(("x",), ("x",)),
+)
+
+# y = [cos(a), sin(a)], where a = position * frequencies, rounded to F32
+ROPE_ANGLES = KernelSpec(
+    "rope_angles",
+    (_POSITIONS, reads("frequencies", "pairs"), writes("y", "rows 2*pairs")),
+    lambda n: Cost(activation_ops=2 * n["rows"] * n["pairs"]),
+)
+
+# In each head of `dim` columns, turns (x[i], x[i + pairs]) by the i-th angle. The columns after those are copied.
+ROPE = KernelSpec(
+    "rope",
+    (reads("x", "rows groups*dim"), reads("angles", "rows 2*pairs"), writes("y", "rows groups*dim")),
+    lambda n: Cost(activation_ops=2 * n["rows"] * n["groups"] * n["pairs"]),
+    ("dim",),
+    Backward(("x",), ("angles",)),
+)
+
+# Stores k and v in their pages. Then y = softmax(q . keys / sqrt(dim)) @ values, over the row's sequence up to the
+# row itself. Query head h reads KV head h // (heads / kv_heads).
+ATTENTION = KernelSpec(
+    "attention",
+    (
+        reads("q", "rows heads*dim"),
+        reads("k", "rows kv_heads*dim"),
+        reads("v", "rows kv_heads*dim"),
+        *PAGE_PORTS,
+        *CACHE_PORTS,
+        writes("y", "rows heads*dim"),
+    ),
+    lambda n: Cost(attention_ops=4 * n["attended"] * n["heads"] * n["dim"]),
+    backward=Backward(("q", "k", "v"), ("q", "k", "v")),
+)
+
+# y[t] = silu(sum over j of weight[:, j] * x[t - history + j]). The window holds the last `history` = taps - 1 rows
+# of x, the oldest first.
+CAUSAL_CONV = KernelSpec(
+    "causal_conv",
+    (
+        reads("x", "rows channels"),
+        reads("weight", "channels taps"),
+        *SEQUENCE_PORTS,
+        WINDOW_PORT,
+        writes("y", "rows channels"),
+    ),
+    lambda n: Cost(recurrence_ops=2 * n["rows"] * n["channels"] * n["taps"], activation_ops=n["rows"] * n["channels"]),
+    backward=Backward(("x", "weight"), ("x", "weight")),
+)
+
+# y = rate * softplus(x + bias): the logarithm of the delta rule's decay
+LOG_DECAY = KernelSpec(
+    "log_decay",
+    (_X, reads("rate", "width"), reads("bias", "width"), _Y),
+    _activation,
+    backward=Backward(("x", "rate", "bias"), ("x", "rate", "bias")),
+)
+
+# y = sigmoid(x)
+SIGMOID = KernelSpec("sigmoid", (_X, _Y), _activation, backward=Backward(("x",), ("y",)))
+
+# For each value head and token in turn, with a = exp(log_decay):
+#     u = beta * (v - a * S^T k);  S = a * S + k u^T;  y = S^T q
+# `tiled` is 1 where value head j reads key head j % key_heads, and 0 where heads are grouped.
+DELTA_RULE = KernelSpec(
+    "delta_rule",
+    (
+        reads("q", "rows key_heads*key_dim"),
+        reads("k", "rows key_heads*key_dim"),
+        reads("v", "rows value_heads*value_dim"),
+        reads("log_decay", "rows value_heads"),
+        reads("beta", "rows value_heads"),
+        *SEQUENCE_PORTS,
+        DELTA_STATE_PORT,
+        writes("y", "rows value_heads*value_dim"),
+    ),
+    lambda n: Cost(recurrence_ops=7 * n["rows"] * n["value_heads"] * n["key_dim"] * n["value_dim"]),
+    ("tiled",),
+    Backward(("q", "k", "v", "log_decay", "beta"), ("q", "k", "v", "log_decay", "beta")),
+)
+
+# Draws a token for each row of logits, which it leaves as they are. In this order:
+#  1. Each edited token's logit is divided by its penalty if positive and multiplied by it if not, then gets its
+#     bias. Where the row is masked, token t is dropped unless bit t % 32 of word t // 32 is set.
+#  2. At temperature 0 the largest logit wins, and the lowest id among equals. Otherwise logits are divided by it.
+#  3. A token stays if fewer than top_k logits are larger (0: no limit), if the larger ones hold less than top_p of
+#     the probability that top_k left, and if it is at least min_p times as likely as the best.
+#  4. The winner has the largest probability over its exponential noise, which depends on (seed, position, token)
+#     alone: `reference.sampling.noise` defines it.
+SAMPLE = KernelSpec(
+    "sample",
+    (
+        reads("logits", "outputs vocab"),
+        reads("draw_counts", "outputs 6", I32),
+        reads("draw_levels", "outputs 3"),
+        Port("edit_tokens", Access.READ, "outputs vocab", (I32,), touched=lambda _: (0, 0)),
+        Port("edit_amounts", Access.READ, "outputs vocab 2", touched=lambda _: (0, 0)),
+        Port("masks", Access.READ, "outputs mask_words", (I32,), touched=lambda _: (0, 0)),
+        writes("y", "outputs", I32),
+    ),
+    lambda n: Cost(activation_ops=n["outputs"] * n["vocab"]),
+)

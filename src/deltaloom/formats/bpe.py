@@ -1,0 +1,128 @@
+"""Byte-level BPE that is ready in milliseconds.
+
+`tokenizers` finds added tokens, normalises, and splits the text into words. The merges are applied here, from compact
+arrays, because compiling Qwen's into that library takes over a second and 190 MB on every start.
+"""
+
+import heapq
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from pathlib import Path
+
+import tokenizers
+
+from deltaloom.errors import ModelError
+from deltaloom.formats.strings import StringArray, StringIndex
+
+# Tokens are spelled with one visible character for each byte.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
+_BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + index): byte for index, byte in enumerate(_INVISIBLE)}
+_ALPHABET = sorted(_BYTES, key=_BYTES.__getitem__)
+
+_CACHED_WORDS = 1 << 13  # About 2 MB. A long prompt holds a few thousand distinct words.
+_LONGEST_CACHED_WORD = 64
+
+
+class BytePairs:
+    """A `Vocabulary`. Each merge is two tokens with a space between, and its position is its rank.
+
+    `pipeline` supplies the normaliser and the pre-tokenizer. With `whole_words`, a word that is a token skips the
+    merges. `padding` ids have no text.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        *,
+        tokens: StringArray,
+        merges: StringArray,
+        added: Mapping[int, tokenizers.AddedToken],
+        padding: Collection[int],
+        pipeline: tokenizers.Tokenizer,
+        whole_words: bool,
+    ) -> None:
+        self._source = source
+        self._tokens, self._added, self._padding, self._whole_words = tokens, added, padding, whole_words
+        self._ids, self._ranks = StringIndex(tokens), StringIndex(merges)
+        # A byte with no token is dropped, as `tokenizers` does.
+        self._letters = [letter if self._ids.find(letter) is not None else b"" for letter in map(str.encode, _ALPHABET)]
+        self._cached_word_ids = lru_cache(_CACHED_WORDS)(self._word_ids)
+        self._splitter = _word_splitter(pipeline, added.values())
+        ids = {token.content: index for index, token in added.items()}
+        self._added_ids = {code: ids[token.content] for code, token in self._splitter.added_tokens.items()}
+        self.control_tokens = {token.content: index for index, token in added.items() if token.special}
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        ids: list[int] = []
+        word = bytearray()
+        for code in self._splitter.encode(text, encode_special_tokens=not special).ids:
+            if code in self._added_ids:
+                ids.append(self._added_ids[code])
+                continue
+            word.append(code % 256)
+            if code >= 256:
+                ids += (self._cached_word_ids if len(word) <= _LONGEST_CACHED_WORD else self._word_ids)(bytes(word))
+                word.clear()
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].content.encode()
+        if not 0 <= token < len(self._tokens) or token in self._padding:
+            return b""
+        try:
+            return bytes(map(_BYTES.__getitem__, self._tokens[token].decode(errors="replace")))
+        except KeyError:  # A token that is not spelled in the alphabet stands for itself.
+            return self._tokens[token]
+
+    def _word_ids(self, word: bytes) -> list[int]:
+        letters = [self._letters[byte] for byte in word if self._letters[byte]]
+        if self._whole_words and letters and (whole := self._ids.find(b"".join(letters))) is not None:
+            return [whole]
+        ids = []
+        for piece in _merged(letters, self._ranks):
+            if (token := self._ids.find(piece)) is None:
+                raise ModelError(f"{self._source} is corrupt: its merges make {piece!r}, which is not a token")
+            ids.append(token)
+        return ids
+
+
+def _word_splitter(
+    pipeline: tokenizers.Tokenizer, added: Collection[tokenizers.AddedToken]
+) -> tokenizers.CompiledTokenizer:
+    """Encodes text as its bytes, with 256 added to the last of each word, and added tokens from 512 up."""
+    # The library tells where a word ends only by a suffix on its last token. These codes, with no merges, are that.
+    suffix = "\0"
+    spellings = [*_ALPHABET, *(letter + suffix for letter in _ALPHABET)]
+    codes = {spelling: code for code, spelling in enumerate(spellings)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.BPE(codes, [], end_of_word_suffix=suffix, byte_level=True))
+    splitter.normalizer = pipeline.normalizer
+    splitter.piece_normalizer = pipeline.piece_normalizer
+    splitter.pre_tokenizer = pipeline.pre_tokenizer
+    splitter.add_tokens(list(added))
+    return splitter.compile()
+
+
+def _merged(pieces: list[bytes], ranks: StringIndex) -> list[bytes]:
+    """Joins neighbours, always the pair of lowest rank and the leftmost of those, until no pair has a rank."""
+    count = len(pieces)
+    before, after = list(range(-1, count - 1)), list(range(1, count + 1))
+    offers: list[tuple[int, int, int, int]] = []
+
+    def offer(left: int, right: int) -> None:
+        if left >= 0 and right < count and (rank := ranks.find(pieces[left] + b" " + pieces[right])) is not None:
+            heapq.heappush(offers, (rank, left, right, after[right]))
+
+    for left in range(count - 1):
+        offer(left, left + 1)
+    while offers:
+        _, left, right, end = heapq.heappop(offers)
+        if pieces[left] and after[left] == right and after[right] == end:  # Neither has changed since the offer.
+            pieces[left], pieces[right] = pieces[left] + pieces[right], b""
+            after[left] = end
+            if end < count:
+                before[end] = left
+            offer(before[left], left)
+            offer(left, end)
+    return [piece for piece in pieces if piece]

@@ -1,0 +1,88 @@
+"""Opens a model, by path or by name, as a spec, canonical tensors and a tokenizer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from deltaloom.errors import ModelError, OptionError
+from deltaloom.formats import gguf_model, gguf_tokenizer, hf_config, hf_model, hf_tokenizer
+from deltaloom.formats.fields import Fields
+from deltaloom.formats.gguf_file import read_gguf
+from deltaloom.formats.locate import locate
+from deltaloom.formats.quantize import QUANTS, Quant, quantize_network
+from deltaloom.formats.spec import ModelSpec
+from deltaloom.formats.tensor import Tensor
+from deltaloom.formats.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model whose headers have been read and checked. It holds no file open, and no weight in memory.
+
+    `tensors` is keyed by the canonical names in `architectures.py`, under `layers.N.` for a layer's, and by
+    `rope_frequencies`. Matrices keep their stored type and the rest are F32. Norm weights are plain multipliers, and
+    `decay_rate` is -exp(A_log). Whether each tensor is present, with the shape that `spec` implies, is not yet checked.
+    """
+
+    name: str
+    spec: ModelSpec
+    tensors: Mapping[str, Tensor]
+    load_tokenizer: Callable[[], Tokenizer]  # Builds one on each call.
+    chat_template: str | None
+    template_tokens: Mapping[str, str]  # Such as bos_token and eos_token.
+    sampling: Mapping[str, float]  # Only the defaults that the model declares. top_k is an int.
+
+
+def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> Checkpoint:
+    """Opens a GGUF file, a safetensors folder, a hub name or `demo`. `quant` quantises its float matrices."""
+    if quant is not None and quant not in QUANTS:
+        raise OptionError(f"quant should be one of {', '.join(QUANTS)}, not {quant!r}")
+    try:
+        name, path = locate(model)
+        checkpoint = _open_folder(name, path) if path.is_dir() else _open_gguf(name, path)
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or model}: {error.strerror or error}") from error
+    if "top_k" in checkpoint.sampling:  # Other engines turn it off with -1.
+        top_k = max(int(checkpoint.sampling["top_k"]), 0)
+        checkpoint = replace(checkpoint, sampling={**checkpoint.sampling, "top_k": top_k})
+    if quant is not None:
+        checkpoint = replace(checkpoint, tensors=quantize_network(checkpoint.spec, checkpoint.tensors, quant))
+    return checkpoint
+
+
+def _open_gguf(name: str, path: Path) -> Checkpoint:
+    gguf = read_gguf(path)
+    metadata = gguf.metadata
+    spec, tensors = gguf_model.read_network(gguf)
+    gguf_tokenizer.check_tokenizer(metadata)
+    return Checkpoint(
+        name=name,
+        spec=spec,
+        tensors=tensors,
+        load_tokenizer=partial(gguf_tokenizer.load_tokenizer, metadata),
+        chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
+        template_tokens=gguf_tokenizer.read_template_tokens(metadata),
+        sampling=gguf_model.read_sampling(metadata),
+    )
+
+
+def _open_folder(name: str, folder: Path) -> Checkpoint:
+    outer = Fields.load(folder / "config.json")
+    config = hf_config.read_config(outer)
+    spec, tensors = hf_model.read_network(folder, config)
+    tokenizer_file = folder.absolute() / "tokenizer.json"
+    if not tokenizer_file.is_file():
+        raise ModelError(f"{folder} has no tokenizer.json. Copy it from the model that this one was made from.")
+    generation = Fields.load(folder / "generation_config.json", optional=True)
+    settings = hf_tokenizer.read_settings(folder)
+    stops = hf_tokenizer.read_declared_stops([outer, config.text, generation])
+    return Checkpoint(
+        name=name,
+        spec=spec,
+        tensors=tensors,
+        load_tokenizer=partial(hf_tokenizer.load_tokenizer, tokenizer_file, settings, stops, spec.vocab),
+        chat_template=hf_tokenizer.read_chat_template(folder, settings),
+        template_tokens=hf_tokenizer.read_template_tokens(settings),
+        sampling=hf_config.read_sampling(generation),
+    )

@@ -1,0 +1,164 @@
+"""A GGUF file's metadata and tensors, as a spec and canonical tensors."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.formats import rope
+from deltaloom.formats.architectures import (
+    ARCHITECTURES,
+    MOST_LAYERS,
+    Architecture,
+    check_spec,
+    find_architecture,
+    interleaved_layers,
+)
+from deltaloom.formats.fields import Fields
+from deltaloom.formats.gguf_file import GgufFile
+from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec
+from deltaloom.formats.stored import as_floats
+from deltaloom.formats.strings import StringArray
+from deltaloom.formats.tensor import Tensor
+
+_BLOCK = re.compile(r"blk\.([0-9]{1,6})\.(.+)")
+_ROPE_DIVISORS = "rope_freqs.weight"
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def read_network(gguf: GgufFile) -> tuple[ModelSpec, dict[str, Tensor]]:
+    metadata = gguf.metadata
+    if metadata.integer("split.count", 1, least=0) > 1:
+        raise metadata.error("split GGUF files are not supported. Join the parts with `llama-gguf-split --merge`.")
+    architecture = find_architecture(metadata, "general.architecture", {known.name: known for known in ARCHITECTURES})
+    spec = _spec(gguf, architecture)
+    check_spec(spec, metadata)
+    return spec, _tensors(gguf, architecture, spec) | {"rope_frequencies": _rope_frequencies(gguf, spec)}
+
+
+def read_sampling(metadata: Fields) -> dict[str, float]:
+    keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING.items()}
+    return {name: metadata.number(key) for name, key in keys.items() if key in metadata}
+
+
+def _spec(gguf: GgufFile, architecture: Architecture) -> ModelSpec:
+    metadata, at = gguf.metadata, architecture.name
+    for feature in ("expert_count", "attention.sliding_window", "attention.scale", "attention.clamp_kqv"):
+        metadata.require(f"{at}.{feature}", 0)
+    metadata.require(f"{at}.attention.causal", True)
+    hidden = metadata.integer(f"{at}.embedding_length")
+    heads = metadata.integer(f"{at}.attention.head_count")
+    head_dim = metadata.integer(f"{at}.attention.key_length", hidden // heads)
+    metadata.require(f"{at}.attention.value_length", head_dim)
+    layers = _layers(metadata, architecture)
+    return ModelSpec(
+        architecture=architecture.name,
+        vocab=metadata.integer(f"{at}.vocab_size", len(metadata.get("tokenizer.ggml.tokens", StringArray))),
+        hidden=hidden,
+        intermediate=metadata.integer(f"{at}.feed_forward_length"),
+        layers=layers,
+        attention=AttentionSpec(
+            heads=heads,
+            kv_heads=metadata.integer(f"{at}.attention.head_count_kv", heads),
+            head_dim=head_dim,
+            rotary_dim=metadata.integer(f"{at}.rope.dimension_count", head_dim),
+            normed=architecture.hybrid,
+            gated=architecture.hybrid,
+        ),
+        gdn=_gdn(metadata, at) if "gdn" in layers else None,
+        norm_eps=metadata.positive(f"{at}.attention.layer_norm_rms_epsilon"),
+        tied_head="output.weight" not in gguf.entries,
+        max_context=metadata.integer(f"{at}.context_length"),
+    )
+
+
+def _layers(metadata: Fields, architecture: Architecture) -> tuple[LayerKind, ...]:
+    at = architecture.name
+    blocks = metadata.integer(f"{at}.block_count", most=MOST_LAYERS)
+    trunk = blocks - metadata.integer(f"{at}.nextn_predict_layers", 0, least=0, most=blocks - 1)
+    if not architecture.hybrid:
+        return ("attention",) * trunk
+    if (key := f"{at}.attention.recurrent_layers") not in metadata:
+        return interleaved_layers(trunk, metadata.integer(f"{at}.full_attention_interval", 4))
+    recurrent = metadata.get(key, memoryview)
+    if len(recurrent) != blocks:
+        raise metadata.error(f"{key} has {len(recurrent)} entries for {blocks} blocks")
+    return tuple("gdn" if flag else "attention" for flag in recurrent[:trunk])
+
+
+def _gdn(metadata: Fields, at: str) -> GdnSpec:
+    value_heads = metadata.integer(f"{at}.ssm.time_step_rank")
+    value_dim, spare = divmod(metadata.integer(f"{at}.ssm.inner_size"), value_heads)
+    if spare:
+        raise metadata.wrong(f"{at}.ssm.inner_size", f"a multiple of the {value_heads} value heads")
+    return GdnSpec(
+        key_heads=metadata.integer(f"{at}.ssm.group_count"),
+        value_heads=value_heads,
+        key_dim=metadata.integer(f"{at}.ssm.state_size"),
+        value_dim=value_dim,
+        conv_taps=metadata.integer(f"{at}.ssm.conv_kernel"),
+        head_order="tiled",
+    )
+
+
+def _tensors(gguf: GgufFile, architecture: Architecture, spec: ModelSpec) -> dict[str, Tensor]:
+    outer = {stored.gguf: (name, stored) for name, stored in architecture.tensors.items()}
+    inner = {stored.gguf: (name, stored) for name, stored in architecture.layer_tensors.items()}
+    mtp_blocks = range(len(spec.layers), gguf.metadata.integer(f"{architecture.name}.block_count"))
+    tensors = {}
+    for origin in gguf.entries:
+        block = _BLOCK.fullmatch(origin)
+        if origin == _ROPE_DIVISORS or origin.startswith(("v.", "mtp.")) or (block and int(block[1]) in mtp_blocks):
+            continue
+        if origin in outer:
+            prefix, (name, stored) = "", outer[origin]
+        elif block and int(block[1]) < len(spec.layers) and block[2] in inner:
+            prefix, (name, stored) = f"layers.{block[1]}.", inner[block[2]]
+        else:
+            raise gguf.metadata.error(f"tensor {origin} is not supported in a {architecture.name} model")
+        tensor = gguf.tensor(origin)
+        if architecture.paired_rope and name in ("self_attn.q_proj", "self_attn.k_proj"):
+            tensor = _unpaired(tensor, spec.attention, gguf.metadata)
+        tensors[prefix + name] = tensor if stored.matrix else as_floats(tensor)
+    return tensors
+
+
+def _unpaired(tensor: Tensor, attention: AttentionSpec, metadata: Fields) -> Tensor:
+    """Moves each head's rotated rows from (2i, 2i + 1) to (i, i + rotary_dim / 2)."""
+    head_dim, rotary_dim = attention.head_dim, attention.rotary_dim
+    if tensor.rows % head_dim:
+        raise metadata.error(f"tensor {tensor.origin} has shape {list(tensor.shape)}: not whole heads of {head_dim}")
+    within_head = np.r_[0:rotary_dim:2, 1:rotary_dim:2, rotary_dim:head_dim]
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        first = start - start % head_dim
+        heads = tensor.read(first, stop + -stop % head_dim)
+        head, row = np.divmod(np.arange(start - first, stop - first), head_dim)
+        return heads.take(head * head_dim + within_head[row], axis=0)
+
+    return replace(tensor, read=read)
+
+
+def _rope_frequencies(gguf: GgufFile, spec: ModelSpec) -> Tensor:
+    metadata, at = gguf.metadata, f"{spec.architecture}.rope"
+    metadata.require(f"{at}.scaling.type", "none", "linear")
+    metadata.require(f"{at}.scaling.attn_factor", 1)
+    frequencies = rope.frequencies(metadata.positive(f"{at}.freq_base", 10000.0), spec.attention.rotary_dim)
+    if metadata.get(f"{at}.scaling.type", str, "linear") == "linear":
+        for key in (f"{at}.scaling.factor", f"{at}.scale_linear"):
+            if metadata.number(key, 0.0):  # Zero means no scaling.
+                frequencies /= metadata.positive(key)
+                break
+    if _ROPE_DIVISORS in gguf.entries:
+        divisors = gguf.tensor(_ROPE_DIVISORS)
+        if divisors.shape != frequencies.shape or not (divisors.array() > 1e-6).all():
+            raise metadata.error(f"tensor {_ROPE_DIVISORS} should hold {len(frequencies)} positive numbers")
+        frequencies /= divisors.array()
+    return Tensor.of("rope_frequencies", frequencies)

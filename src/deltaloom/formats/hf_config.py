@@ -1,0 +1,138 @@
+"""A transformers model's config.json and generation_config.json, as a spec, rope frequencies and sampling defaults."""
+
+from dataclasses import dataclass
+
+from deltaloom.formats import rope
+from deltaloom.formats.architectures import (
+    ARCHITECTURES,
+    MOST_LAYERS,
+    Architecture,
+    check_spec,
+    find_architecture,
+    interleaved_layers,
+)
+from deltaloom.formats.fields import Fields
+from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec
+from deltaloom.formats.tensor import Tensor
+
+_LAYER_KINDS: dict[str, LayerKind] = {"linear_attention": "gdn", "full_attention": "attention"}
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SUPPORTED = {
+    "hidden_act": ("silu", "swish"),
+    "output_gate_type": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "attn_output_gate": (True,),
+    "rope_interleaved": (False,),
+    "num_experts": (0,),
+    "num_local_experts": (0,),
+    "mlp_only_layers": ([],),
+    "use_sliding_window": (False,),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    architecture: Architecture
+    spec: ModelSpec
+    rope_frequencies: Tensor
+    text: Fields  # The language model's own settings.
+
+
+def read_config(config: Fields) -> Config:
+    known = {model_type: known for known in ARCHITECTURES for model_type in known.model_types}
+    architecture = find_architecture(config, "model_type", known)
+    text = config.section("text_config") if "text_config" in config else config
+    for level in (config, text):
+        for key in ("quantization_config", "quantization"):
+            if key in level:
+                raise config.error(f"weights with a {key} are not supported. Use the float weights, or a GGUF file.")
+    for key, supported in _SUPPORTED.items():
+        text.require(key, *supported)
+    if text.get("use_sliding_window", bool, True):
+        text.require("sliding_window")
+
+    # Older configs keep theta and the rotary share at the top, and the rest under rope_scaling.
+    rope_key = "rope_scaling" if "rope_scaling" in text else "rope_parameters"
+    rope_settings = Fields(
+        config.source, {**text.values, **text.section("rope_parameters").values, **text.section(rope_key).values}
+    )
+    hidden = text.integer("hidden_size")
+    heads = text.integer("num_attention_heads")
+    head_dim = text.integer("head_dim", 256 if architecture.hybrid else hidden // heads)
+    if not architecture.hybrid:
+        rope_settings.require("partial_rotary_factor", 1)
+    rotary_share = rope_settings.positive("partial_rotary_factor", 0.25 if architecture.hybrid else 1.0)
+    layers = _layers(text, architecture)
+    spec = ModelSpec(
+        architecture=architecture.name,
+        vocab=text.integer("vocab_size"),
+        hidden=hidden,
+        intermediate=text.integer("intermediate_size"),
+        layers=layers,
+        attention=AttentionSpec(
+            heads=heads,
+            kv_heads=text.integer("num_key_value_heads", heads),
+            head_dim=head_dim,
+            rotary_dim=int(head_dim * rotary_share),
+            normed=architecture.hybrid,
+            gated=architecture.hybrid,
+        ),
+        gdn=_gdn(text) if "gdn" in layers else None,
+        norm_eps=text.positive("rms_norm_eps", 1e-6),
+        tied_head=config.get("tie_word_embeddings", bool, text.get("tie_word_embeddings", bool, False)),
+        max_context=text.integer("max_position_embeddings"),
+    )
+    check_spec(spec, config)
+    return Config(architecture, spec, _rope_frequencies(rope_settings, spec), text)
+
+
+def read_sampling(generation: Fields) -> dict[str, float]:
+    sampling = {name: generation.number(name) for name in _SAMPLING if name in generation}
+    return sampling if generation.get("do_sample", bool, True) else sampling | {"temperature": 0.0}
+
+
+def _layers(text: Fields, architecture: Architecture) -> tuple[LayerKind, ...]:
+    count = text.integer("num_hidden_layers", most=MOST_LAYERS)
+    if "layer_types" not in text:
+        return interleaved_layers(count, text.integer("full_attention_interval", 4) if architecture.hybrid else 1)
+    names = text.get("layer_types", list)
+    if len(names) != count:
+        raise text.error(f"layer_types has {len(names)} entries for {count} layers")
+    supported = list(_LAYER_KINDS) if architecture.hybrid else ["full_attention"]
+    for name in names:
+        if name not in supported:
+            raise text.error(f"the layer type {name!r} is not supported")
+    return tuple(_LAYER_KINDS[name] for name in names)
+
+
+def _gdn(text: Fields) -> GdnSpec:
+    return GdnSpec(
+        key_heads=text.integer("linear_num_key_heads"),
+        value_heads=text.integer("linear_num_value_heads"),
+        key_dim=text.integer("linear_key_head_dim"),
+        value_dim=text.integer("linear_value_head_dim"),
+        conv_taps=text.integer("linear_conv_kernel_dim"),
+        head_order="grouped",
+    )
+
+
+def _rope_frequencies(settings: Fields, spec: ModelSpec) -> Tensor:
+    frequencies = rope.frequencies(settings.positive("rope_theta", 10000.0), spec.attention.rotary_dim)
+    scaling = settings.get("rope_type", str, settings.get("type", str, "default"))
+    if scaling == "linear":
+        frequencies /= settings.positive("factor")
+    elif scaling == "llama3":
+        low_turns, high_turns = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
+        if high_turns <= low_turns:
+            raise settings.wrong("high_freq_factor", "above low_freq_factor")
+        frequencies = rope.llama3_scaled(
+            frequencies,
+            factor=settings.positive("factor"),
+            low_turns=low_turns,
+            high_turns=high_turns,
+            trained_context=settings.integer("original_max_position_embeddings", spec.max_context),
+        )
+    elif scaling != "default":
+        raise settings.error(f"{scaling!r} rope scaling is not supported; linear and llama3 are")
+    return Tensor.of("rope_frequencies", frequencies)

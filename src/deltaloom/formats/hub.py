@@ -1,0 +1,154 @@
+"""Models on the Hugging Face hub, kept in its library's own cache so that other tools share them."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from deltaloom.errors import ModelError
+from deltaloom.formats.fields import Fields
+from deltaloom.formats.hf_config import read_config
+from deltaloom.formats.safetensors_file import INDEX_FILE, SINGLE_FILE, shard_names
+
+ANSWER_SECONDS = 5.0
+
+_DEFAULT_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "BF16", "F16", "F32")
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
+_SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+_SMALL_FILES = (
+    INDEX_FILE,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+)
+
+
+def fetch(repo: str, tag: str | None) -> Path:
+    """The repository's safetensors folder or, with a tag or without those, one of its GGUF files.
+
+    What is already in the cache is used without asking the hub.
+    """
+    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
+    return _cached(cache, tag) or _download(repo, tag, cache)
+
+
+def _cached(cache: Path, tag: str | None) -> Path | None:
+    if not (reference := cache / "refs" / "main").is_file():
+        return None
+    snapshot = cache / "snapshots" / reference.read_text().strip()
+    files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    if tag is None and {"config.json", "tokenizer.json"} <= files:
+        return snapshot if files.issuperset(shard_names(snapshot)) else None
+    name = _choose_gguf(files, tag)
+    return snapshot / name if name else None
+
+
+def _choose_gguf(files: Collection[str], tag: str | None) -> str | None:
+    """The file whose name ends in the tag. The shortest wins, so Q4_K_M is not taken to mean UD-Q4_K_M."""
+    models = sorted(_gguf_models(files), key=lambda name: (bool(_SPLIT.search(name)), len(name), name))
+    for wanted in [tag] if tag else _DEFAULT_TAGS:
+        ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
+        for name in models:
+            if ending.search(_SPLIT.sub("", name)):
+                return name
+    return models[0] if tag is None and len(models) == 1 else None
+
+
+def _gguf_models(files: Collection[str]) -> list[str]:
+    return sorted(name for name in files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name))
+
+
+def _download(repo: str, tag: str | None, cache: Path) -> Path:
+    import httpx2
+    from huggingface_hub import errors, model_info
+
+    missing = f"there is no folder {repo!r} here, and"
+    try:
+        files = {file.rfilename for file in model_info(repo, timeout=ANSWER_SECONDS).siblings or ()}
+        if tag is None and "config.json" in files and files & {SINGLE_FILE, INDEX_FILE}:
+            return _download_folder(repo, files, cache)
+        return _download_gguf(repo, tag, files, cache)
+    except errors.HFValidationError as error:
+        raise ModelError(f"{missing} it is not a valid hub name") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise ModelError(f"{missing} it has not been downloaded. Unset HF_HUB_OFFLINE to fetch it.") from error
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{repo} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 403, 404):
+            raise ModelError(
+                f"{missing} the hub has no such model, or denies access to it (HTTP {status}). "
+                "Check the name; for a private model, run `hf auth login`."
+            ) from error
+        raise ModelError(f"cannot fetch {repo}: the hub answered HTTP {status}. Try again later.") from error
+    except httpx2.HTTPError as error:
+        raise ModelError(
+            f"{missing} the hub at {constants.ENDPOINT} cannot be reached ({error}). "
+            "Check the name and the connection; a download resumes where it stopped."
+        ) from error
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot fetch {repo} from {constants.ENDPOINT}: {error}") from error
+
+
+def _download_folder(repo: str, files: Collection[str], cache: Path) -> Path:
+    config = _download_file(repo, "config.json", cache)
+    read_config(Fields.load(config))  # Refuses a model that cannot run before its weights are fetched.
+    if "tokenizer.json" not in files:
+        raise ModelError(f"{repo} has no tokenizer.json")
+    # The weights come last, so a folder that has them all is complete.
+    for name in _SMALL_FILES:
+        if name in files:
+            _download_file(repo, name, cache)
+    for name in shard_names(config.parent):
+        _download_file(repo, name, cache)
+    return config.parent
+
+
+def _download_gguf(repo: str, tag: str | None, files: Collection[str], cache: Path) -> Path:
+    name = _choose_gguf(files, tag)
+    if name is None:
+        if models := _gguf_models(files):
+            problem = f"has no {tag} file" if tag else "has no file of a usual type"
+            raise ModelError(f"{repo} {problem}. Put one of these after the colon: {', '.join(models)}")
+        if tag:
+            raise ModelError(f"{repo} has no GGUF files, so :{tag} selects nothing. Leave it out, and use --quant.")
+        raise ModelError(f"{repo} has neither a GGUF file nor a safetensors model")
+    if _SPLIT.search(name):
+        raise ModelError(f"{repo} has {name} only in parts, and split GGUF files are not supported")
+    return _download_file(repo, name, cache)
+
+
+def _download_file(repo: str, name: str, cache: Path) -> Path:
+    """`hf_hub_download` starts again after an interruption, so the content is fetched here and it only files it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import WeakFileLock, build_hf_headers
+
+    url = hf_hub_url(repo, name)
+    remote = get_hf_file_metadata(url, timeout=ANSWER_SECONDS)
+    if not remote.etag or not re.fullmatch(r"[\w-]+", remote.etag):
+        raise ModelError(f"cannot fetch {repo}: {url} has no usable ETag. Check HF_ENDPOINT and any proxy.")
+    blob = cache / "blobs" / remote.etag
+    lock = cache.parent / ".locks" / cache.name / f"{remote.etag}.lock"
+    for folder in (blob.parent, lock.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    with WeakFileLock(lock):
+        if not blob.exists() and not (cache / "snapshots" / str(remote.commit_hash) / name).exists():
+            partial = blob.with_suffix(".partial")
+            with partial.open("ab") as file:
+                headers = build_hf_headers()
+                http_get(
+                    url,
+                    file,
+                    resume_size=file.tell(),
+                    headers=headers,
+                    expected_size=remote.size,
+                    displayed_filename=name,
+                )
+            partial.rename(blob)
+    return Path(hf_hub_download(repo, name, etag_timeout=ANSWER_SECONDS))

@@ -1,0 +1,38 @@
+"""What a user calls a model, to a GGUF file or a safetensors folder on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from deltaloom.errors import ModelError
+
+DEMO = "demo"
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.ASCII)
+_FORMS = f"Give a GGUF file, a safetensors folder, a hub name such as owner/repo or owner/repo:Q4_K_M, or {DEMO}."
+
+
+def locate(model: str | Path) -> tuple[str, Path]:
+    """The model's name and path. A hub model is downloaded first, if it has not been."""
+    if model == DEMO:
+        return DEMO, Path(__file__).with_name("demo.gguf")
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+    if model and path.is_file():
+        return path.stem, path
+    if model and path.is_dir():
+        return _locate_in(path)
+    hub_name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
+    if not hub_name or hub_name["repo"].lower().endswith((".gguf", ".safetensors")):
+        raise ModelError(f"there is no file or folder {str(model)!r}. {_FORMS}")
+    from deltaloom.formats.hub import fetch  # huggingface_hub is slow to import.
+
+    return hub_name[0], fetch(hub_name["repo"], hub_name["tag"])
+
+
+def _locate_in(folder: Path) -> tuple[str, Path]:
+    ggufs = sorted(path.name for path in folder.glob("*.gguf"))
+    if ggufs and not any(folder.glob("*.safetensors")):
+        raise ModelError(f"{folder} is a folder of GGUF files. Name one of them: {', '.join(ggufs)}")
+    if not (folder / "config.json").is_file():
+        raise ModelError(f"{folder} is not a model: it has no config.json. {_FORMS}")
+    return folder.resolve().name, folder

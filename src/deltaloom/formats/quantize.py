@@ -1,0 +1,76 @@
+"""Quantises float weights as they are read, and chooses a type for each."""
+
+from collections.abc import Mapping
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.errors import ModelError
+from deltaloom.formats.blocks import ENCODERS
+from deltaloom.formats.dtypes import FLOAT_TYPES, Q4_K, Q5_0, Q6_K, Q8_0, DType
+from deltaloom.formats.spec import ModelSpec
+from deltaloom.formats.tensor import Tensor
+
+Quant = Literal["q8", "q6", "q4"]
+QUANTS: tuple[Quant, ...] = get_args(Quant)
+
+_CHUNK_ELEMENTS = 1 << 16  # An encoder's few float32 temporaries fit a 1 MB L2 cache.
+_NARROW_FALLBACK = {Q4_K: Q5_0, Q6_K: Q8_0}
+
+
+def quantize(tensor: Tensor, dtype: DType) -> Tensor:
+    """A float tensor as ggml blocks. Each row's bytes depend on that row alone."""
+    if tensor.dtype not in FLOAT_TYPES:
+        raise ModelError(f"tensor {tensor.origin} is {tensor.dtype}, and only float weights can be quantised")
+    width = tensor.shape[-1]
+    if width % dtype.block:
+        raise ModelError(
+            f"tensor {tensor.origin} has rows of {width}, which {dtype} blocks of {dtype.block} cannot fill"
+        )
+    encode, step = ENCODERS[dtype], max(_CHUNK_ELEMENTS // width, 1)
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        stored = np.empty((stop - start, dtype.size(width)), np.uint8)
+        for first in range(start, stop, step):
+            values = tensor.floats(first, min(first + step, stop))
+            try:
+                with np.errstate(over="raise", invalid="raise"):
+                    if not np.isfinite(values).all():
+                        raise FloatingPointError
+                    blocks = encode(values.reshape(-1, dtype.block))
+            except FloatingPointError as error:
+                raise ModelError(f"tensor {tensor.origin} holds NaN, or values too large for {dtype}") from error
+            stored[first - start : first - start + step] = blocks.reshape(len(values), -1)
+        return stored
+
+    return Tensor(tensor.origin, dtype, tensor.shape, read)
+
+
+def quantize_network(spec: ModelSpec, tensors: Mapping[str, Tensor], quant: Quant) -> dict[str, Tensor]:
+    """Quantises the float matrices. Those that are quantised already are left alone: doing it twice adds the errors."""
+    quantized = dict(tensors)
+    for name, tensor in tensors.items():
+        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_TYPES and not name.endswith("conv1d"):
+            dtype = _chosen_type(spec, name, quant)
+            if tensor.shape[1] % dtype.block:
+                dtype = _NARROW_FALLBACK.get(dtype, dtype)
+            if tensor.shape[1] % dtype.block == 0:
+                quantized[name] = quantize(tensor, dtype)
+    return quantized
+
+
+def _chosen_type(spec: ModelSpec, name: str, quant: Quant) -> DType:
+    # The GDN gates are tiny, and an error in them compounds along the sequence.
+    if quant == "q8" or name.endswith(("in_proj_a", "in_proj_b")):
+        return Q8_0
+    if quant == "q6" or name == ("embed_tokens" if spec.tied_head else "lm_head") or name.endswith("v_proj"):
+        return Q6_K
+    if name.endswith(("down_proj", "in_proj_qkv")) and _sensitive(int(name.split(".")[1]), len(spec.layers)):
+        return Q6_K
+    return Q4_K
+
+
+def _sensitive(layer: int, layers: int) -> bool:
+    """The layers that get more bits in a Q4_K_M file: the first and last eighths, and every third between."""
+    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2

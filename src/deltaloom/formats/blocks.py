@@ -163,7 +163,8 @@ def _inverse(values: Floats) -> Floats:
 
 def _rounded(values: Floats, low: int, high: int) -> Floats:
     """Rounds and clips in place."""
-    return np.rint(values, out=values).clip(np.float32(low), np.float32(high), out=values)
+    np.rint(values, out=values).clip(np.float32(low), np.float32(high), out=values)
+    return values
 
 
 def _half(values: Floats) -> Floats:
@@ -174,14 +175,14 @@ def _half_bytes(values: Floats) -> Bytes:
     return values.astype("<f2").view(np.uint8).reshape(-1, 2)
 
 
-def _packed(fields: Bytes, bits: int) -> Bytes:
+def _packed(fields: NDArray[np.integer], bits: int) -> Bytes:
     """Joins the first axis into bytes, lowest bits first."""
-    packed: Bytes = fields[0].copy()
+    packed: Bytes = fields[0].astype(np.uint8)
     for index in range(1, len(fields)):
         packed |= fields[index] * np.uint8(1 << index * bits)
     return packed
 
 
-def _nibble_pairs(codes: Bytes) -> Bytes:
+def _nibble_pairs(codes: NDArray[np.integer]) -> Bytes:
     """Codes [blocks, 8, 32], with each odd group in the high nibbles of the group before it."""
     return _packed(codes.reshape(-1, 2, 32).swapaxes(0, 1), 4).reshape(-1, 128)

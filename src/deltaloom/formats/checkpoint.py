@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from deltaloom.errors import ModelError, OptionError
@@ -28,10 +28,15 @@ class Checkpoint:
     name: str
     spec: ModelSpec
     tensors: Mapping[str, Tensor]
-    load_tokenizer: Callable[[], Tokenizer]  # Builds one on each call.
+    load_tokenizer: Callable[[], Tokenizer]  # Builds it on the first call.
     chat_template: str | None
     template_tokens: Mapping[str, str]  # Such as bos_token and eos_token.
     sampling: Mapping[str, float]  # Only the defaults that the model declares. top_k is an int.
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """Every id that ends a turn. Loads the tokenizer."""
+        return self.load_tokenizer().stop_tokens
 
 
 def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> Checkpoint:
@@ -60,7 +65,7 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
         name=name,
         spec=spec,
         tensors=tensors,
-        load_tokenizer=partial(gguf_tokenizer.load_tokenizer, metadata),
+        load_tokenizer=cache(partial(gguf_tokenizer.load_tokenizer, metadata)),
         chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
         template_tokens=gguf_tokenizer.read_template_tokens(metadata),
         sampling=gguf_model.read_sampling(metadata),
@@ -81,7 +86,7 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
         name=name,
         spec=spec,
         tensors=tensors,
-        load_tokenizer=partial(hf_tokenizer.load_tokenizer, tokenizer_file, settings, stops, spec.vocab),
+        load_tokenizer=cache(partial(hf_tokenizer.load_tokenizer, tokenizer_file, settings, stops, spec.vocab)),
         chat_template=hf_tokenizer.read_chat_template(folder, settings),
         template_tokens=hf_tokenizer.read_template_tokens(settings),
         sampling=hf_config.read_sampling(generation),

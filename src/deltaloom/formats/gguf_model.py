@@ -84,7 +84,7 @@ def _layers(metadata: Fields, architecture: Architecture) -> tuple[LayerKind, ..
     blocks = metadata.integer(f"{at}.block_count", most=MOST_LAYERS)
     trunk = blocks - metadata.integer(f"{at}.nextn_predict_layers", 0, least=0, most=blocks - 1)
     if not architecture.hybrid:
-        return ("attention",) * trunk
+        return interleaved_layers(trunk, 1)
     if (key := f"{at}.attention.recurrent_layers") not in metadata:
         return interleaved_layers(trunk, metadata.integer(f"{at}.full_attention_interval", 4))
     recurrent = metadata.get(key, memoryview)
@@ -140,8 +140,8 @@ def _unpaired(tensor: Tensor, attention: AttentionSpec, metadata: Fields) -> Ten
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         first = start - start % head_dim
         heads = tensor.read(first, stop + -stop % head_dim)
-        head, row = np.divmod(np.arange(start - first, stop - first), head_dim)
-        return heads.take(head * head_dim + within_head[row], axis=0)
+        order: NDArray[np.intp] = np.add.outer(np.arange(0, len(heads), head_dim), within_head).ravel()
+        return heads[order[start - first : stop - first]]
 
     return replace(tensor, read=read)
 

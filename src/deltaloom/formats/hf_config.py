@@ -17,7 +17,7 @@ from deltaloom.formats.tensor import Tensor
 
 _LAYER_KINDS: dict[str, LayerKind] = {"linear_attention": "gdn", "full_attention": "attention"}
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_SUPPORTED = {
+_SUPPORTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "output_gate_type": ("silu", "swish"),
     "attention_bias": (False,),

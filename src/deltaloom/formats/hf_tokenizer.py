@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.bpe import BytePairs
-from deltaloom.formats.fields import Fields
+from deltaloom.formats.fields import LARGEST_SIZE, Fields
 from deltaloom.formats.strings import StringArray
 from deltaloom.formats.tokenizer import Tokenizer
 

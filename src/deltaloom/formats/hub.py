@@ -127,7 +127,7 @@ def _download_file(repo: str, name: str, cache: Path) -> Path:
     """`hf_hub_download` starts again after an interruption, so the content is fetched here and it only files it."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.file_download import http_get
-    from huggingface_hub.utils import WeakFileLock, build_hf_headers
+    from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(repo, name)
     remote = get_hf_file_metadata(url, timeout=ANSWER_SECONDS)

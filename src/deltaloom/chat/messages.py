@@ -1,0 +1,76 @@
+"""Checks messages and tool definitions, and puts them in the one form that templates read."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from deltaloom.errors import RequestError
+
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+
+ROLES = "system", "developer", "user", "assistant", "tool"
+
+
+def check_messages(messages: Sequence[Message]) -> list[Message]:
+    """Copies of the messages, with reasoning under `reasoning_content` and call arguments as mappings."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
+    checked = []
+    for index, message in enumerate(messages):
+        try:
+            checked.append(_message(message))
+        except RequestError as error:
+            raise RequestError(f"message {index}: {error}") from None
+    return checked
+
+
+def tool_schemas(tools: Sequence[Tool] | None) -> dict[str, Any]:
+    """Each tool's JSON schema of parameters, by the tool's name."""
+    if not isinstance(tools, list | tuple | None):
+        raise RequestError("tools must be a list")
+    functions = [_function(tool, "a tool") for tool in tools or ()]
+    return {function["name"]: function.get("parameters") for function in functions}
+
+
+def _message(message: object) -> Message:
+    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+        raise RequestError(f"it must be a mapping whose role is one of {', '.join(ROLES)}")
+    checked = {**message, "content": _text(message.get("content"))}
+    if (reasoning := message.get("reasoning_content", message.get("reasoning"))) is not None:
+        checked["reasoning_content"] = _text(reasoning)
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise RequestError("tool_calls must be a list")
+        checked["tool_calls"] = [_call(call) for call in calls]
+    return checked
+
+
+def _text(content: object) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    raise RequestError("its content must be a string or a list of text parts; images and other media are not supported")
+
+
+def _call(call: Any) -> Mapping[str, Any]:
+    function = _function(call, "a tool call")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, Mapping):
+        raise RequestError(f"the arguments of the call to {function['name']} must be a mapping or a JSON object")
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _function(item: object, what: str) -> Mapping[str, Any]:
+    function = item.get("function", item) if isinstance(item, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f'{what} must look like {{"type": "function", "function": {{"name": ...}}}}')
+    return function

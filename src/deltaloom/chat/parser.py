@@ -1,0 +1,133 @@
+"""Splits a model's output into reasoning, text and tool calls as it arrives. Any split gives the same result."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from deltaloom.chat.calls import ToolCall, parse_call
+from deltaloom.chat.stops import partial_start
+
+THINK, THINK_END = "<think>", "</think>"
+CALL, CALL_END = "<tool_call>", "</tool_call>"
+_FUNCTION = "<function="
+_CALL_START = re.compile(rf"{CALL}(?=\s*(?:{_FUNCTION}|\{{))")  # The tag alone may be a mention in prose.
+_CALL_END = re.compile(rf"{CALL_END}|(?<=</function>)(?=\s*{CALL})")  # The next call also ends one.
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    text: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class ReplyParser:
+    """A state machine. Each state takes what is certain from `_held`, and returns True if it handed over to another.
+
+    Whitespace around reasoning and around calls is framing, and is dropped. Calls are looked for only if there are
+    tools. What looks like a call but is cut short or malformed stays text.
+    """
+
+    def __init__(self, thinking: bool, schemas: Mapping[str, Any]) -> None:
+        """`thinking` says that the prompt has opened a think block. `schemas` has each declared tool's schema."""
+        self._schemas = schemas
+        self._state: Callable[[], bool] = self._reasoning if thinking else self._start
+        self._held = ""
+        self._trim = thinking  # Whitespace that comes next is framing.
+        self._gap = ""  # What goes between the text so far and any that follows a call.
+        self._has_text = self._ended = self._cut = False
+        self._parts = Parts()
+
+    def feed(self, text: str) -> Parts:
+        self._held += text
+        self._parts = Parts()
+        while True:
+            if self._trim:
+                self._held = self._held.lstrip()
+                self._trim = not self._held
+            if not self._state():
+                return self._parts
+
+    def finish(self, text: str = "", *, cut: bool = False) -> Parts:
+        """Takes the last text. `cut` says that a limit ended the output, so that an open call may lack arguments."""
+        self._ended, self._cut = True, cut
+        return self.feed(text)
+
+    def _start(self) -> bool:
+        opening = self._held.lstrip()
+        if opening.startswith(THINK):
+            return self._enter(self._reasoning, opening.removeprefix(THINK))
+        if THINK.startswith(opening) and not self._ended:
+            return False
+        self._state = self._text
+        return True
+
+    def _reasoning(self) -> bool:
+        reasoning, closed, rest = self._held.partition(THINK_END)
+        if closed:
+            self._parts.reasoning += reasoning.rstrip()
+            return self._enter(self._text, rest)
+        if self._ended:
+            end = self._take_closing_calls()
+        else:  # A call here is a draft if the block closes after it, so it waits.
+            end = min(self._call_start(), partial_start(self._held, [THINK_END]))
+        self._parts.reasoning += self._take(len(self._held[:end].rstrip()))
+        return False
+
+    def _take_closing_calls(self) -> int:
+        """Models may go from reasoning to calls with no `</think>`. Takes such calls, and returns where they start."""
+        for match in _CALL_START.finditer(self._held) if self._schemas else ():
+            parts = ReplyParser(False, self._schemas).finish(self._held[match.start() :], cut=self._cut)
+            if not parts.text and all(call.name in self._schemas for call in parts.tool_calls):
+                self._parts.tool_calls += parts.tool_calls
+                return match.start()
+        return len(self._held)
+
+    def _text(self) -> bool:
+        start = self._call_start()
+        is_call = bool(self._schemas and _CALL_START.match(self._held, start))
+        may_call = is_call or (self._schemas and not self._ended)
+        self._say(self._take(len(self._held[:start].rstrip() if may_call else self._held)))
+        if is_call:
+            self._state = self._call
+        return is_call
+
+    def _call(self) -> bool:
+        """`_held` is the whitespace before a call, and then the call."""
+        gap, _, body = self._held.partition(CALL)
+        ends = [match.span() for match in _CALL_END.finditer(body)]
+        if self._ended and not self._cut and body.rstrip().endswith(("</function>", "}")):
+            ends.append((len(body), len(body)))
+        for end, after in ends:  # An argument may quote the closing tag.
+            if call := parse_call(body[:end], self._schemas):
+                self._parts.tool_calls.append(call)
+                self._gap = (self._gap or gap) if self._has_text else ""
+                return self._enter(self._text, body[after:])
+        if self._ended:
+            self._say(self._take(len(gap) + len(CALL)))
+            self._state = self._text
+        return self._ended
+
+    def _call_start(self) -> int:
+        """Where a call starts or may yet start, or the end of what is held."""
+        held = self._held
+        if not self._schemas:
+            return len(held)
+        if match := _CALL_START.search(held):
+            return match.start()
+        before, tag, after = held.rpartition(CALL)
+        return len(before) if tag and _FUNCTION.startswith(after.lstrip()) else partial_start(held, [CALL])
+
+    def _enter(self, state: Callable[[], bool], rest: str) -> bool:
+        self._state, self._held, self._trim = state, rest, True
+        return True
+
+    def _take(self, count: int) -> str:
+        taken, self._held = self._held[:count], self._held[count:]
+        return taken
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._parts.text += self._gap + text
+            self._gap, self._has_text = "", True

@@ -1,0 +1,41 @@
+"""Finds markers in text that arrives in pieces."""
+
+from collections.abc import Iterable, Sequence
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, and holds back only what may still become one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, text: str) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + text
+        # The one that ends first wins, since it would have been seen first had the text come a character at a time.
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = partial_start(text, self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def partial_start(text: str, markers: Iterable[str]) -> int:
+    """Where the longest tail of `text` that begins one of the markers starts, or len(text) if there is none."""
+    earliest = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(len(text) - len(marker), 0), earliest)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, earliest)
+        if start >= 0:
+            earliest = start
+    return earliest

@@ -1,0 +1,39 @@
+"""The `deltaloom` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from deltaloom.cli.run import run
+from deltaloom.cli.terminal import printable
+from deltaloom.errors import DeltaloomError
+
+# Plain help and errors, because rich takes longer to import than all else that `--help` needs.
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(run)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"deltaloom {version('deltaloom')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Run hybrid Gated DeltaNet language models, such as Qwen3.5."""
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # A terminal may lack a model's characters.
+    try:
+        app(prog_name="deltaloom")
+    except DeltaloomError as error:
+        sys.exit(f"error: {printable(str(error))}")

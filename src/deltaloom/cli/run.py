@@ -1,0 +1,89 @@
+"""`deltaloom run`: one answer, or a chat."""
+
+import json
+import sys
+from collections.abc import Generator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deltaloom.cli.arguments import AsJson, Model, with_option_groups
+from deltaloom.cli.chat import Turns, converse
+from deltaloom.cli.loading import load_model
+from deltaloom.cli.terminal import AnswerPrinter, note, speed_line
+from deltaloom.errors import OptionError, RequestError
+from deltaloom.options import EngineOptions, GenerationOptions, check_options
+
+if TYPE_CHECKING:
+    from deltaloom.chat.reply import Piece
+
+DEMO_NOTE = (
+    "demo is a toy model of 5M parameters. It knows little but: Hello | Count to 7. | Repeat: red fox key | "
+    "Tell me a story about a fox."
+)
+
+
+@with_option_groups
+def run(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Without it, read a pipe or open a chat.")
+    ] = None,
+    *,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    think: Annotated[
+        bool | None, typer.Option("--think/--no-think", help="Reason before answering. Default: the template's choice.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    as_json: AsJson = False,
+    generation: GenerationOptions,
+    engine: EngineOptions,
+) -> None:
+    """Answer a prompt, or chat.
+
+    Sampling settings that are not given are the model's own.
+    """
+    check_options(GenerationOptions, generation, RequestError)  # Before a load that may take minutes.
+    if raw and (system is not None or think is not None):
+        raise OptionError("--raw uses no chat template, so it cannot go with --system, --think or --no-think")
+    if prompt is None and not sys.stdin.isatty():
+        prompt = _read_pipe()
+    if prompt is None and as_json:
+        raise OptionError("--json needs a prompt, as an argument or through a pipe")
+    if prompt == "":
+        raise RequestError("the prompt is empty")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+
+    with load_model(model, {"slots": 1, **engine}) as llm:
+
+        def answer(turns: Turns) -> Generator["Piece", None, None]:
+            return llm.stream(turns[-1]["content"] if raw else [*opening, *turns], think=think, **generation)
+
+        if prompt is None:
+            note(f"{llm.name} | context: {llm.context:,} tokens | threads: {llm.threads}")
+            _label_demo(model)
+            converse(answer)
+            return
+        pieces = answer([{"role": "user", "content": prompt}])
+        _label_demo(model)
+        if as_json:
+            *_, last = pieces
+            assert last.reply
+            print(json.dumps(asdict(last.reply)), flush=True)
+            return
+        reply = AnswerPrinter().show(pieces)
+        if sys.stderr.isatty():
+            note(speed_line(reply))
+
+
+def _label_demo(model: str) -> None:
+    if model == "demo":
+        note(DEMO_NOTE)
+
+
+def _read_pipe() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(f"the piped prompt is not UTF-8 text: {error}") from None

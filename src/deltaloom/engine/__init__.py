@@ -1,0 +1,1 @@
+"""Runs requests on a program. It sees token ids, never text."""

@@ -1,0 +1,171 @@
+"""The loop that serves requests: schedule, run, commit."""
+
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Literal
+
+from deltaloom.backends.program import Program
+from deltaloom.backends.step import Chunk, Outputs, run_step
+from deltaloom.engine.request import Outcome, Request, Timings, Usage
+from deltaloom.engine.sampler import Sampler
+from deltaloom.engine.scheduler import Lane, Scheduler, Share
+from deltaloom.errors import RequestError
+from deltaloom.plan.inputs import Capacity
+
+
+@dataclass(eq=False)
+class _Job:
+    """A request in progress. It ends when its lane holds `limit` tokens."""
+
+    request: Request
+    lane: Lane
+    sampler: Sampler
+    limit: int
+    submitted: float
+    started: float | None = None
+    first_token: float | None = None
+
+
+class Engine:
+    """Owns a program, and the one thread that uses it.
+
+    Other threads only put to a queue and set flags. They hold no lock, so an interrupt in one leaves nothing half done.
+    """
+
+    def __init__(self, program: Program, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.vocab = program.plan.sizes["vocab"]
+        self._program = program
+        self._scheduler = Scheduler(capacity)
+        self._jobs: dict[Lane, _Job] = {}
+        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="deltaloom-engine", daemon=True)
+        self._thread.start()
+
+    def check(self, request: Request) -> None:
+        """Refuses what a step would refuse, so that a bad request never shares a batch with good ones."""
+        self.check_prompt(request.prompt, room=int(request.logits is None))
+        self.check_tokens(request.sampling.get("logit_bias") or ())
+
+    def check_prompt(self, prompt: Collection[int], room: int) -> None:
+        """`room` is the number of tokens that must fit after the prompt."""
+        context = self.capacity.context
+        if not prompt:
+            raise RequestError("the prompt is empty")
+        if len(prompt) + room > context:
+            fault = "is longer than" if len(prompt) > context else "leaves no room for an answer in"
+            raise RequestError(
+                f"the prompt of {len(prompt)} tokens {fault} the context of {context}; shorten it or raise the context"
+            )
+        self.check_tokens(prompt)
+
+    def check_tokens(self, tokens: Collection[int]) -> None:
+        for token in min(tokens, default=0), max(tokens, default=0):
+            if not 0 <= token < self.vocab:
+                raise RequestError(f"the token id {token} is out of range; ids go from 0 to {self.vocab - 1}")
+
+    def submit(self, request: Request) -> None:
+        """Queues a request and returns at once."""
+        self.check(request)
+        length = len(request.prompt)
+        limit = min(length + (request.max_tokens or self.capacity.context), self.capacity.context)
+        lane = Lane(list(request.prompt), every_output=request.logits is not None)
+        sampler = Sampler(request.sampling, request.prompt, limit - length)
+        self._inbox.put(_Job(request, lane, sampler, limit, perf_counter()))
+        # Looking after the put closes the race with `close`: a job that the loop missed is always refused here.
+        if self._closed:
+            raise RequestError("the model is closed")
+        if not self._thread.is_alive():
+            raise RequestError("the model was loaded in another process; load it after the fork")
+
+    def close(self) -> None:
+        """Lets the current step end, fails the requests that are left, and frees the program."""
+        self._closed = True
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:  # The garbage collector may call this on any thread.
+            self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while self._receive():
+                for job in [job for job in self._jobs.values() if job.request.cancelled]:
+                    self._finish(job, self._outcome(job, "cancelled"))
+                if self._jobs:
+                    self._step(self._scheduler.schedule())
+        finally:
+            self._closed = True
+            while not self._inbox.empty():
+                self._admit(self._inbox.get())
+            for job in list(self._jobs.values()):
+                self._finish(job, RequestError("the model was closed before the request finished"))
+            self._program.close()
+
+    def _receive(self) -> bool:
+        """Takes in new requests, and sleeps while there is nothing to do. Returns False once closed."""
+        while not self._closed and not (self._jobs and self._inbox.empty()):
+            self._admit(self._inbox.get())
+        return not self._closed
+
+    def _admit(self, job: _Job | None) -> None:
+        if job:
+            self._jobs[job.lane] = job
+            self._scheduler.add(job.lane)
+
+    def _step(self, shares: list[Share]) -> None:
+        batch = []
+        for lane, rows, outputs in shares:
+            job = self._jobs[lane]
+            job.started = job.started or perf_counter()
+            tokens = lane.tokens[lane.computed : lane.computed + rows]
+            batch.append(Chunk(lane.slot, lane.computed, tokens, lane.pages, [job.sampler.draw] * outputs))
+        try:
+            results = run_step(self._program, batch)
+        except Exception as error:  # These sequences' states are now unknown. The others can go on.
+            for share in shares:
+                self._finish(self._jobs[share.lane], error)
+            return
+        first = 0
+        for share in shares:
+            job = self._jobs[share.lane]
+            ending: Outcome | Exception | None
+            try:
+                ending = self._commit(job, share, results, first)
+            except Exception as error:
+                ending = error
+            if ending is not None:
+                self._finish(job, ending)
+            first += share.outputs
+
+    def _commit(self, job: _Job, share: Share, results: Outputs, first: int) -> Outcome | None:
+        """Takes in a share's results, which start at output `first`. Returns the outcome if the job has ended."""
+        lane, request = job.lane, job.request
+        self._scheduler.commit(share)
+        if request.logits is not None:
+            request.logits[lane.computed - share.rows : lane.computed] = results.logits[first : first + share.rows]
+            return self._outcome(job, "length") if lane.computed == len(lane.tokens) else None
+        if not share.outputs:
+            return None
+        token = results.tokens[first]
+        job.first_token = job.first_token or perf_counter()
+        lane.tokens.append(token)
+        job.sampler.accept(token)
+        if request.on_token(token):
+            return self._outcome(job, "stop")
+        return self._outcome(job, "length") if len(lane.tokens) == job.limit else None
+
+    def _outcome(self, job: _Job, reason: Literal["stop", "length", "cancelled"]) -> Outcome:
+        now, length = perf_counter(), len(job.request.prompt)
+        started, first_token, tokens = job.started or now, job.first_token or now, job.lane.tokens[length:]
+        timings = Timings(started - job.submitted, first_token - started, now - first_token)
+        return Outcome(tokens, reason, Usage(length, len(tokens)), timings)
+
+    def _finish(self, job: _Job, ending: Outcome | Exception) -> None:
+        self._scheduler.release(job.lane)
+        del self._jobs[job.lane]
+        with suppress(Exception):  # Its caller is gone, and there is nobody left to tell.
+            job.request.on_finish(ending)

@@ -1,0 +1,59 @@
+"""What the engine is asked, and what it answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.options import SamplingOptions
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Timings:
+    """A request's wait for a slot, the time from there to its first token, and from that token to its last."""
+
+    queue_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`token_ids` includes the token that stopped the request."""
+
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length", "cancelled"]
+    usage: Usage
+    timings: Timings
+
+
+@dataclass(eq=False)
+class Request:
+    """A prompt to continue. The callbacks run on the engine's thread between steps, so they must be quick.
+
+    `on_token` gets each new token before the model reads it, and returns True to stop there. `on_finish` is called
+    last, and once. A request with `logits`, an array of shape [len(prompt), vocab], fills it and generates nothing.
+    """
+
+    prompt: Sequence[int]
+    on_finish: Callable[[Outcome | Exception], object]
+    on_token: Callable[[int], bool] = lambda _: False
+    max_tokens: int | None = None
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    logits: NDArray[np.float32] | None = None
+    cancelled: bool = False
+
+    def cancel(self) -> None:
+        """Frees the request's slot before the next step. Any thread may call it, at any time."""
+        self.cancelled = True

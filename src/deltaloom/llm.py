@@ -1,0 +1,214 @@
+"""The public Python API, which the command line uses too."""
+
+import operator
+import os
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.backends.load import load_program
+from deltaloom.backends.program import Progress, silent
+from deltaloom.chat.messages import Message, Tool
+from deltaloom.chat.parser import ReplyParser
+from deltaloom.chat.reply import Piece, Reply, ReplyReader
+from deltaloom.engine.engine import Engine
+from deltaloom.engine.machine import free_memory, usable_cores
+from deltaloom.engine.request import Outcome, Request
+from deltaloom.engine.sizing import fit_plan
+from deltaloom.errors import ModelError, OptionError, RequestError
+from deltaloom.formats.checkpoint import Checkpoint, open_checkpoint
+from deltaloom.options import EngineOptions, GenerationOptions, SamplingOptions, check_options
+
+if TYPE_CHECKING:
+    from deltaloom.chat.prompt import PromptEncoder
+
+Tokens = Sequence[int] | NDArray[np.integer]
+
+# For the settings that a model's files leave open. Small Qwen3.5 models ship none.
+DEFAULT_SAMPLING = SamplingOptions(temperature=0.7, top_k=20, top_p=0.95)
+
+
+class LLM:
+    """A loaded model. It is thread-safe, and calls from several threads share steps.
+
+    `model` is a GGUF file, a safetensors folder, a hub name or "demo". `deltaloom.options` lists the options.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, progress: Progress = silent, **options: Unpack[EngineOptions]
+    ) -> None:
+        given = check_options(EngineOptions, options, OptionError)
+        template = _read_template(given["chat_template"]) if "chat_template" in given else None
+        checkpoint = open_checkpoint(os.fspath(model), quant=given.get("quant"))
+        spec, tensors = checkpoint.spec, checkpoint.tensors
+        plan, capacity = fit_plan(spec, tensors, given.get("context"), given.get("slots"), free_memory())
+        self.name: str = checkpoint.name
+        self.vocab: int = spec.vocab
+        self.context: int = capacity.context
+        self.slots: int = capacity.slots
+        self.threads: int = given.get("threads") or usable_cores()
+        self.sampling = _default_sampling(checkpoint)
+        self._checkpoint = checkpoint
+        self._template = checkpoint.chat_template if template is None else template
+
+        with ThreadPoolExecutor(1) as pool:
+            tokenizer = pool.submit(checkpoint.load_tokenizer)
+            program = load_program(given.get("device", "auto"), plan, tensors, self.threads, progress)
+            self._engine = Engine(program, capacity)
+            self._finalizer = weakref.finalize(self, self._engine.close)  # Also runs when the interpreter exits.
+        self._tokenizer = tokenizer.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the model. Requests in flight, and any later ones, raise `RequestError`."""
+        self._finalizer()
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of a raw prompt: control tokens in it are recognised, and any BOS that the model wants is added."""
+        if not isinstance(text, str):
+            raise RequestError(f"only a string can be tokenised, not {type(text).__name__}")
+        token_ids, bos = self._tokenizer.encode(text), self._tokenizer.bos
+        return token_ids if bos is None or token_ids[:1] == [bos] else [bos, *token_ids]
+
+    def detokenize(self, token_ids: Tokens) -> str:
+        checked = _integers(token_ids)
+        self._engine.check_tokens(checked)
+        return self._tokenizer.decode(checked)
+
+    def chat_tokens(
+        self, messages: Sequence[Message], *, think: bool | None = None, tools: Sequence[Tool] | None = None
+    ) -> list[int]:
+        """The ids of the prompt that `chat` would use."""
+        return self._encoder.encode(messages, tools, think).token_ids
+
+    def logits(self, prompt: str | Tokens) -> NDArray[np.float32]:
+        """The logits after each token of the prompt, of shape [tokens, vocab]."""
+        token_ids = self._token_ids(prompt)
+        self._engine.check_prompt(token_ids, room=0)
+        logits = np.empty((len(token_ids), self.vocab), np.float32)
+        events: SimpleQueue[Outcome | Exception] = SimpleQueue()
+        list(self._run(Request(token_ids, events.put, logits=logits), events))
+        return logits
+
+    def generate(self, prompt: str | Tokens, **options: Unpack[GenerationOptions]) -> Reply:
+        """Continues a raw prompt. All of the output is text."""
+        return _whole(self._answer(self._token_ids(prompt), None, options, streamed=False))
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        think: bool | None = None,
+        tools: Sequence[Tool] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Reply:
+        """The assistant's next turn. `think=None` leaves thinking to the model's template."""
+        return _whole(self._answer(*self._chat_prompt(messages, tools, think), options, streamed=False))
+
+    def stream(
+        self,
+        prompt: str | Tokens | Sequence[Message],
+        *,
+        think: bool | None = None,
+        tools: Sequence[Tool] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Generator[Piece, None, None]:
+        """`generate` for a prompt or `chat` for messages, as a piece for each token and a last one with the reply.
+
+        Work starts when the first piece is asked for. Closing or dropping the generator cancels it.
+        """
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            messages = cast(Sequence[Message], prompt)
+            return self._answer(*self._chat_prompt(messages, tools, think), options, streamed=True)
+        if think is not None or tools:
+            raise RequestError("think and tools need messages, not a raw prompt")
+        return self._answer(self._token_ids(prompt), None, options, streamed=True)
+
+    @cached_property
+    def _encoder(self) -> "PromptEncoder":
+        from deltaloom.chat.prompt import PromptEncoder  # Jinja is slow to import, and a raw prompt needs none.
+        from deltaloom.chat.template import ChatTemplate
+
+        if not self._template:
+            raise RequestError(f"{self.name} has no chat template; give it one, or use a raw prompt")
+        return PromptEncoder(ChatTemplate(self._template, self._checkpoint.template_tokens), self._tokenizer)
+
+    def _token_ids(self, prompt: str | Iterable[Any]) -> list[int]:
+        return self.tokenize(prompt) if isinstance(prompt, str) else _integers(prompt)
+
+    def _chat_prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, think: bool | None
+    ) -> tuple[list[int], ReplyParser]:
+        prompt = self._encoder.encode(messages, tools, think)
+        return prompt.token_ids, ReplyParser(prompt.thinking, prompt.schemas)
+
+    def _answer(
+        self, token_ids: list[int], parser: ReplyParser | None, options: GenerationOptions, *, streamed: bool
+    ) -> Generator[Piece, None, None]:
+        """Checks the request now, and runs it when iterated. Unless `streamed`, the caller sleeps until the end."""
+        given = check_options(GenerationOptions, options, RequestError)
+        stop_tokens = () if given.pop("ignore_eos", False) else self._tokenizer.stop_tokens
+        reader = ReplyReader(self._tokenizer, stop_tokens, given.pop("stop", ()), parser)
+        events: SimpleQueue[Piece | Outcome | Exception] = SimpleQueue()
+
+        def on_token(token: int) -> bool:
+            piece = reader.push(token)
+            if streamed:
+                events.put(piece)
+            return reader.stopped
+
+        max_tokens = given.pop("max_tokens", None)
+        request = Request(token_ids, events.put, on_token, max_tokens, cast(SamplingOptions, self.sampling | given))
+        self._engine.check(request)
+        return (reader.finish(event) if isinstance(event, Outcome) else event for event in self._run(request, events))
+
+    def _run(self, request: Request, events: SimpleQueue[Any]) -> Generator[Piece | Outcome, None, None]:
+        """Yields a request's events, up to its outcome. However the caller leaves, the request's slot is freed."""
+        try:
+            self._engine.submit(request)
+            while isinstance(event := events.get(), Piece):
+                yield event
+            if isinstance(event, Exception):
+                raise event
+            yield event
+        finally:
+            request.cancel()
+
+
+def _whole(pieces: Iterable[Piece]) -> Reply:
+    (last,) = pieces
+    assert last.reply
+    return last.reply
+
+
+def _integers(token_ids: Iterable[Any]) -> list[int]:
+    try:
+        return list(map(operator.index, token_ids))
+    except TypeError:
+        raise RequestError("token ids must be a list of integers") from None
+
+
+def _default_sampling(checkpoint: Checkpoint) -> SamplingOptions:
+    try:
+        return cast(SamplingOptions, DEFAULT_SAMPLING | check_options(SamplingOptions, checkpoint.sampling, ModelError))
+    except ModelError as error:
+        raise ModelError(f"the sampling defaults in {checkpoint.name} cannot be used: {error}") from None
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise OptionError(f"cannot read the chat template {path}: {error}") from None

@@ -1,0 +1,122 @@
+"""Every option that a user sets, defined once for the Python API and the command line.
+
+An option that is left out, or None, takes its default. This module imports nothing slow, since `--help` needs it.
+"""
+
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin, get_type_hints
+
+from deltaloom.errors import DeltaloomError
+
+# These keep an edited logit far inside float32, even after a frequency penalty for each token of a full context.
+LARGEST_PENALTY = 1000
+LARGEST_BIAS = 10_000
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option's help line and, for a number, its range."""
+
+    help: str
+    low: float | None = None
+    high: float | None = None
+
+
+class EngineOptions(TypedDict, total=False):
+    device: Annotated[Literal["auto", "cpu", "reference"] | None, Option("Where to compute. Default: auto.")]
+    threads: Annotated[int | None, Option("Compute threads. Default: the cores that this process may use.", 1, 1024)]
+    context: Annotated[int | None, Option("The most tokens in one sequence. Default: what fits in memory.", 2)]
+    slots: Annotated[int | None, Option("Sequences in one step. Default: what fits, up to 8; 1 for run.", 1, 256)]
+    quant: Annotated[Literal["q8", "q6", "q4"] | None, Option("Quantise float weights on load.")]
+    chat_template: Annotated[Path | str | None, Option("A Jinja file to use in place of the model's template.")]
+
+
+class SamplingOptions(TypedDict, total=False):
+    temperature: Annotated[float | None, Option("0 always takes the likeliest token.", 0, 1000)]
+    top_k: Annotated[int | None, Option("Keep this many of the likeliest tokens; 0 keeps all.", 0)]
+    top_p: Annotated[float | None, Option("Keep the likeliest tokens up to this total probability.", 0, 1)]
+    min_p: Annotated[float | None, Option("Keep tokens at least this fraction as likely as the best.", 0, 1)]
+    repetition_penalty: Annotated[
+        float | None,
+        Option("Scale down the logits of tokens in the prompt or answer; 1 is off.", 0.001, LARGEST_PENALTY),
+    ]
+    presence_penalty: Annotated[
+        float | None,
+        Option("Subtract this from the logits of tokens in the answer.", -LARGEST_PENALTY, LARGEST_PENALTY),
+    ]
+    frequency_penalty: Annotated[
+        float | None, Option("The same, once for each time that they occur.", -LARGEST_PENALTY, LARGEST_PENALTY)
+    ]
+    logit_bias: Annotated[Mapping[int, float] | None, Option("Add to the logits of these token ids.")]
+    seed: Annotated[int | None, Option("The same seed gives the same answer. Default: a random one.")]
+
+
+class GenerationOptions(SamplingOptions, total=False):
+    max_tokens: Annotated[int | None, Option("The most tokens to generate. Default: until the context is full.", 1)]
+    stop: Annotated[Sequence[str] | str | None, Option("End the answer before this text. Repeatable.")]
+    ignore_eos: Annotated[bool | None, Option("Go on past the model's end-of-turn token.")]
+
+
+@cache
+def describe(group: type) -> dict[str, tuple[Any, Option]]:
+    """Each option of a group by name: the first type that it takes, and its description."""
+    hints = {name: get_args(hint) for name, hint in get_type_hints(group, include_extras=True).items()}
+    return {name: (get_args(union)[0], option) for name, (union, option) in hints.items()}
+
+
+def check_options(group: type, values: Mapping[str, Any], error: type[DeltaloomError]) -> dict[str, Any]:
+    """The values that are set, as plain Python types. Raises `error` for one that is unknown or cannot be used."""
+    options = describe(group)
+    if unknown := values.keys() - options.keys():
+        raise error(f"there is no option {min(unknown)}; the options are {', '.join(options)}")
+    checked = {}
+    for name, value in values.items():
+        if value is not None:
+            try:
+                checked[name] = _convert(value, *options[name])
+            except ValueError as wanted:
+                raise error(f"{name} must be {wanted}, not {reprlib.repr(value)}") from None
+    return checked
+
+
+def _convert(value: Any, kind: Any, option: Option) -> Any:
+    origin = get_origin(kind)
+    if kind in (int, float):
+        return _number(value, kind, option.low, option.high)
+    if origin is Literal:
+        _require(isinstance(value, str) and value in get_args(kind), f"one of {', '.join(get_args(kind))}")
+    elif kind is bool:
+        _require(isinstance(value, bool), "True or False")
+    elif kind is Path:
+        _require(isinstance(value, str | os.PathLike), "a path")
+        return Path(value)
+    elif origin is Sequence:
+        texts = list(value) if isinstance(value, list | tuple) else [value]
+        _require(all(isinstance(text, str) and text for text in texts), "one or more strings, none of them empty")
+        return texts
+    elif origin is Mapping:
+        _require(isinstance(value, Mapping), "a mapping")
+        try:
+            return {_number(key, int, 0): _number(x, float, -LARGEST_BIAS, LARGEST_BIAS) for key, x in value.items()}
+        except ValueError:
+            raise ValueError(f"a mapping of token ids to numbers from {-LARGEST_BIAS} to {LARGEST_BIAS}") from None
+    return value
+
+
+def _number(value: Any, kind: type, low: float | None, high: float | None = None) -> Any:
+    bounds = "" if low is None else f" of at least {low}" if high is None else f" from {low} to {high}"
+    wanted = ("an integer" if kind is int else "a number") + bounds
+    _require(isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool), wanted)
+    _require((low is None or value >= low) and (high is None or value <= high), wanted)  # NaN fails both.
+    return kind(value)
+
+
+def _require(holds: object, wanted: str) -> None:
+    if not holds:
+        raise ValueError(wanted)

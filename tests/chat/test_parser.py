@@ -1,0 +1,74 @@
+import random
+
+import pytest
+
+from deltaloom.chat.calls import ToolCall
+from deltaloom.chat.parser import Parts, ReplyParser
+
+SCHEMAS = {"f": {"properties": {"p": {"type": "string"}}}}
+XML = "<tool_call>\n<function=f>\n<parameter=p>\n1\n</parameter>\n</function>\n</tool_call>"
+JSON = '<tool_call>\n{"name": "f", "arguments": {"p": "1"}}\n</tool_call>'
+UNDECLARED = XML.replace("=f>", "=g>")
+CALL = ToolCall("f", {"p": "1"})
+
+
+def parse(pieces, thinking, schemas=SCHEMAS, cut=False):
+    parser = ReplyParser(thinking, schemas)
+    parts = [*map(parser.feed, pieces), parser.finish(cut=cut)]
+    calls = [call for part in parts for call in part.tool_calls]
+    return Parts("".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "output", "expected"),
+    [
+        (True, "Hm.\n</think>\n\nHi.\n", Parts("Hm.", "Hi.\n")),
+        (True, "Never ends </thi", Parts("Never ends </thi")),
+        (False, "\n<think>\nHm.\n</think>\n\nHi.", Parts("Hm.", "Hi.")),
+        (False, "  Use <think> or </think>.", Parts("", "  Use <think> or </think>.")),
+        (False, XML, Parts("", "", [CALL])),
+        (True, f"Hm.</think>Let me see.\n\n{JSON}\n{XML}\n", Parts("Hm.", "Let me see.", [CALL, CALL])),
+        (False, f"Before.\n{XML}\nAfter.", Parts("", "Before.\nAfter.", [CALL])),
+        (True, f"I will call it.\n{XML}\n", Parts("I will call it.", "", [CALL])),
+        (True, f"Hm.\n{UNDECLARED}", Parts(f"Hm.\n{UNDECLARED}")),
+        (True, f"Like\n{XML}\nbut no.</think>No.", Parts(f"Like\n{XML}\nbut no.", "No.")),
+        (True, "No <tool_call> now.</think>A <tool_call> tag.", Parts("No <tool_call> now.", "A <tool_call> tag.")),
+        (False, XML.replace("</parameter>\n", ""), Parts("", "", [CALL])),
+        (False, XML.removesuffix("</tool_call>") * 2, Parts("", "", [CALL, CALL])),
+        (False, XML.replace("1", "a</tool_call>"), Parts("", "", [ToolCall("f", {"p": "a</tool_call>"})])),
+        (False, f"<tool_call>{{oops</tool_call>\n{XML}", Parts("", "<tool_call>{oops</tool_call>", [CALL])),
+    ],
+)
+def test_output_splits_the_same_wherever_it_is_cut(thinking, output, expected):
+    assert parse(output, thinking) == expected
+    for at in range(len(output) + 1):
+        assert parse([output[:at], output[at:]], thinking) == expected
+
+
+def test_a_call_that_a_limit_cut_short_stays_text():
+    for end in range(len(XML)):
+        assert parse([XML[:end]], False, cut=True) == Parts(text=XML[:end])
+
+
+def test_without_tools_a_call_is_text():
+    assert parse(XML, False, schemas={}) == Parts(text=XML)
+
+
+def test_plain_text_is_passed_on_at_once():
+    parser = ReplyParser(True, SCHEMAS)
+    parts = [parser.feed(piece) for piece in ("a <", "b", "</think>", "c <tool_call>", " d")]
+    assert parts == [Parts("a"), Parts(" <b"), Parts(), Parts("", "c"), Parts("", " <tool_call> d")]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_streamed_equals_whole_on_random_markup(seed):
+    rng = random.Random(seed)
+    tags = ["think", "/think", "tool_call", "/tool_call", "function=f", "/function", "parameter=p", "/parameter"]
+    words = [*(f"<{tag}>" for tag in tags), XML, JSON, XML[:30], UNDECLARED, "<", "{", "}", "\n", " ", "x", "<tool"]
+    for _ in range(300):
+        output = "".join(rng.choices(words, k=rng.randint(0, 10)))
+        settings = rng.random() < 0.5, rng.choice([SCHEMAS, SCHEMAS, {}]), rng.random() < 0.3
+        size = rng.randint(2, 15)
+        whole = parse([output], *settings)
+        assert parse(output, *settings) == whole, output
+        assert parse([output[at : at + size] for at in range(0, len(output), size)], *settings) == whole, output

@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from deltaloom.cli.loading import show_progress
+
+COMMAND = [sys.executable, "-m", "deltaloom"]
+RUN = ["run", "demo", "--device", "reference"]
+
+
+def deltaloom(*arguments, stdin=b""):
+    result = subprocess.run([*COMMAND, *arguments], input=stdin, capture_output=True, timeout=120)
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
+
+
+def test_stdout_gets_only_the_answer_and_demo_is_called_a_toy():
+    status, stdout, stderr = deltaloom("run", "demo", "Hello", "--think", "--temperature", "0")
+    assert (status, stdout) == (0, "Hello! I am a tiny test model.\n")
+    assert "toy" in stderr
+
+
+def test_json_describes_the_answer_to_a_piped_prompt():
+    system = "You are a helpful assistant. The key is in the cave."
+    _, stdout, _ = deltaloom(*RUN, "--json", "--system", system, "--stop", " cave", stdin=b"Where is the key?\n")
+    reply = json.loads(stdout)
+    assert (reply["text"], reply["finish_reason"]) == ("It is in the", "stop")
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (35, len(reply["token_ids"]))
+
+
+def test_raw_uses_no_template(tiny_tokenizer):
+    reply = json.loads(deltaloom(*RUN, "Once there", "--raw", "--json", "--max-tokens", "2", "--ignore-eos")[1])
+    assert reply["usage"]["prompt_tokens"] == len(tiny_tokenizer.encode("Once there"))
+    assert (reply["finish_reason"], len(reply["token_ids"])) == ("length", 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["run", "./missing.gguf", "Hi"], b"", "missing.gguf"),
+        ([*RUN, "Hi", "--temperature", "nan"], b"", "temperature must be"),
+        ([*RUN, "Hi", "--context", "8"], b"", "context of 8"),
+        ([*RUN, "Hi", "--raw", "--think"], b"", "--raw"),
+        (RUN, b"", "empty"),
+        (RUN, b"\xff", "UTF-8"),
+    ],
+)
+def test_a_mistake_prints_one_line(arguments, stdin, message):
+    status, stdout, stderr = deltaloom(*arguments, stdin=stdin)
+    assert (status, stdout, len(stderr.splitlines())) == (1, "", 1)
+    assert message in stderr
+
+
+def test_a_bad_flag_exits_with_2():
+    status, stdout, stderr = deltaloom(*RUN, "--quant", "q1")
+    assert (status, stdout, "Traceback" in stderr) == (2, "", False)
+
+
+def test_a_closed_pipe_ends_the_answer_quietly():
+    arguments = [*COMMAND, *RUN, "Tell me a story about a fox.", "--ignore-eos"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        process.wait(60)
+        assert len(process.stderr.readlines()) == 1  # The note about the toy.
+
+
+def test_help_imports_nothing_slow():
+    result = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "run", "--help"], capture_output=True)
+    imported = {line.split()[-1] for line in result.stderr.decode().splitlines()}
+    assert b"--chat-template" in result.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "numba", "rich", "jinja2"}
+
+
+def test_the_version_is_shown():
+    assert deltaloom("--version")[1].startswith("deltaloom 0.")
+
+
+def test_without_a_terminal_only_a_compile_is_announced_and_only_once(capsys):
+    with show_progress() as progress:
+        for task in "Compiling kernels", "Loading weights":
+            progress(task, 0, 2)
+            progress(task, 1, 2)
+    assert capsys.readouterr() == ("", "Compiling kernels...\n")

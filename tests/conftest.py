@@ -1,0 +1,46 @@
+"""Fixtures that several packages' tests share."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from deltaloom import LLM
+from deltaloom.formats.checkpoint import Checkpoint, open_checkpoint
+from deltaloom.formats.tokenizer import Tokenizer
+
+TINY = Path(__file__).parent / "data" / "tiny-hybrid"
+
+
+@pytest.fixture(scope="session")
+def tiny_folder() -> Path:
+    return TINY
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint() -> Checkpoint:
+    return open_checkpoint(TINY)
+
+
+@pytest.fixture(scope="session")
+def tiny_tokenizer(tiny_checkpoint: Checkpoint) -> Tokenizer:
+    return tiny_checkpoint.load_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def expected_cases() -> list[dict[str, Any]]:
+    """What transformers computes for tiny-hybrid, in float32."""
+    return json.loads((TINY / "expected.json").read_text("utf-8"))
+
+
+@pytest.fixture(scope="session", params=["reference", "cpu"])
+def device(request: pytest.FixtureRequest) -> str:
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(device: str) -> Iterator[LLM]:
+    with LLM(TINY, device=device, context=512, slots=4) as llm:
+        yield llm

@@ -1,0 +1,48 @@
+"""A program with no network in it, for testing what drives programs."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from deltaloom.plan.buffers import Role
+from deltaloom.plan.inputs import Extent
+from deltaloom.plan.plan import Plan
+
+
+def next_token(tokens: list[int], vocab: int) -> int:
+    """What `SummingProgram` samples after these tokens."""
+    return (sum(tokens) + len(tokens)) % vocab
+
+
+class SummingProgram:
+    """Its state is the sum of a slot's tokens, so a row that is lost, repeated or misplaced changes the output."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.extents: list[Extent] = []
+        self.before_step: Callable[[], object] = lambda: None
+        self.closed = False
+        self._sums = [0] * plan.sizes["slots"]
+        self._arrays = {
+            name: np.zeros(buffer.extents(plan.sizes), np.int32 if buffer.dtype.name == "I32" else np.float32)
+            for name, buffer in plan.used.items()
+            if buffer.role in (Role.INPUT, Role.OUTPUT)
+        }
+
+    def view(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def run(self, extent: Extent) -> None:
+        self.before_step()
+        self.extents.append(extent)
+        results = []
+        for row in range(extent.rows):
+            slot = self.view("sequence_slots")[self.view("row_sequences")[row]]
+            token, position = int(self.view("tokens")[row]), int(self.view("positions")[row])
+            self._sums[slot] = token + (self._sums[slot] if position else 0)
+            results.append((self._sums[slot] + position + 1) % self.plan.sizes["vocab"])
+        for output, row in enumerate(self.view("output_rows")[: extent.outputs]):
+            self.view("sampled")[output] = self.view("logits")[output] = results[row]
+
+    def close(self) -> None:
+        self.closed = True

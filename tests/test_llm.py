@@ -1,4 +1,6 @@
 import gc
+import random
+import signal
 import subprocess
 import sys
 import threading
@@ -10,6 +12,7 @@ import pytest
 
 from deltaloom import LLM, DeltaloomError, OptionError, RequestError
 from deltaloom.chat.calls import ToolCall
+from tests.fakes import SummingProgram
 
 STORY = [{"role": "user", "content": "Tell me a story about a fox."}]
 WEATHER = {"name": "get_weather", "parameters": {"properties": {"days": {"type": "integer"}}}}
@@ -138,8 +141,22 @@ def test_a_template_file_replaces_the_models(tmp_path):
 
 def test_a_dropped_stream_frees_its_slot():
     with LLM("demo", device="reference", slots=1) as llm:
-        next(llm.stream("Once", ignore_eos=True))
-        assert llm.generate("Once", max_tokens=1).timings.queue_seconds < 5
+        next(llm.stream("Once", ignore_eos=True, max_tokens=3000))
+        assert llm.generate("Once", max_tokens=1).timings.queue_seconds < 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs an interval timer")
+def test_an_interrupt_at_any_moment_cancels_the_call_and_harms_nothing(monkeypatch):
+    monkeypatch.setattr("deltaloom.llm.load_program", lambda _, plan, *rest: SummingProgram(plan))
+    rng, handler = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with LLM("demo", slots=1) as llm:
+        expected = llm.generate([1, 2], max_tokens=5, ignore_eos=True).token_ids
+        for _ in range(300):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 2e-4))
+                llm.generate([1, 2], ignore_eos=True)
+            assert llm.generate([1, 2], max_tokens=5, ignore_eos=True).token_ids == expected
+    signal.signal(signal.SIGALRM, handler)
 
 
 def test_closing_ends_a_stream_with_an_error(device):

@@ -172,17 +172,20 @@ class LLM:
         max_tokens = given.pop("max_tokens", None)
         request = Request(token_ids, events.put, on_token, max_tokens, cast(SamplingOptions, self.sampling | given))
         self._engine.check(request)
-        return (reader.finish(event) if isinstance(event, Outcome) else event for event in self._run(request, events))
+        return self._run(request, events, reader)
 
-    def _run(self, request: Request, events: SimpleQueue[Any]) -> Generator[Piece | Outcome, None, None]:
-        """Yields a request's events, up to its outcome. However the caller leaves, the request's slot is freed."""
+    def _run(
+        self, request: Request, events: SimpleQueue[Any], reader: ReplyReader | None = None
+    ) -> Generator[Piece, None, None]:
+        """Yields a request's pieces until it ends. However the caller leaves, the request's slot is freed."""
         try:
             self._engine.submit(request)
             while isinstance(event := events.get(), Piece):
                 yield event
             if isinstance(event, Exception):
                 raise event
-            yield event
+            if reader:
+                yield reader.finish(event)
         finally:
             request.cancel()
 

@@ -1,5 +1,6 @@
 """The loop that serves requests: schedule, run, commit."""
 
+import os
 import threading
 from collections.abc import Collection
 from contextlib import suppress
@@ -44,6 +45,7 @@ class Engine:
         self._jobs: dict[Lane, _Job] = {}
         self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
         self._closed = False
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="deltaloom-engine", daemon=True)
         self._thread.start()
 
@@ -80,7 +82,7 @@ class Engine:
         # Looking after the put closes the race with `close`: a job that the loop missed is always refused here.
         if self._closed:
             raise RequestError("the model is closed")
-        if not self._thread.is_alive():
+        if os.getpid() != self._pid:  # Not `is_alive`, which an interrupt can turn False for good in Python 3.11.
             raise RequestError("the model was loaded in another process; load it after the fork")
 
     def close(self) -> None:

@@ -14,9 +14,10 @@ from deltaloom.formats.dtypes import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, DType
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
-# How many steps to stretch a group's range by in each trial. Tuned for error against time on SmolLM2's weights.
-_SYMMETRIC_TRIALS = (0.0, -0.9, -0.6, -0.3, 0.3, 0.6)
-_AFFINE_TRIALS = (0.0, -0.5, 0.4, 0.8)
+# By how many steps each trial rounding overshoots the codes' range: at the peak, or below and above. Tuned on
+# SmolLM2's weights, as the fewest trials that leave no more error than llama-quantize.
+_SYMMETRIC_TRIALS = (0.0, -0.5, -1.0, -1.5)
+_AFFINE_TRIALS = ((0.2, 0.2), (0.4, -0.3), (0.0, 0.4), (-0.6, 0.2))
 _NEGLIGIBLE = 1e-15  # Far below the smallest float16 scale, and far enough from zero to divide by.
 
 
@@ -82,9 +83,10 @@ def _affine_block(values: Floats, top: int) -> tuple[Bytes, Bytes]:
     """Blocks of eight groups, as scale * code - offset: the 16 bytes that hold those, and codes [blocks, 8, 32]."""
     groups = _columns(values, 32)
     scales, offsets = _affine_fit(groups, top)
-    scale_unit, scale_steps, scales = _six_bits(scales)
-    offset_unit, offset_steps, offsets = _six_bits(offsets)
-    codes = _rounded((groups + offsets) * _inverse(scales), 0, top)
+    scale_unit, scale_steps, rounded = _six_bits(scales)
+    # Moving the offset with the scale's rounding keeps the middle code, where most weights are, in its place.
+    offset_unit, offset_steps, offsets = _six_bits(np.maximum(offsets + (rounded - scales) * np.float32(top / 2), 0))
+    codes = _rounded((groups + offsets) * _inverse(rounded), 0, top)
     packed = np.vstack(
         [
             scale_steps[:4] | scale_steps[4:] >> 4 << 6,
@@ -124,11 +126,11 @@ def _affine_fit(groups: Floats, top: int) -> tuple[Floats, Floats]:
     total = groups.sum(axis=0)
     low = np.minimum(groups.min(axis=0), 0)
     span = groups.max(axis=0) - low
-    centred = (groups - low) * _inverse(span) - np.float32(0.5)
+    spread = (groups - low) * _inverse(span)
     best_scale, best_offset, best_gain = span / np.float32(top), -low, np.zeros_like(low)
-    for stretch in _AFFINE_TRIALS:
-        codes = centred * np.float32(top + stretch)
-        codes += np.float32(top / 2)
+    for below, above in _AFFINE_TRIALS:
+        codes = spread * np.float32(top + below + above)
+        codes -= np.float32(below)
         codes = _rounded(codes, 0, top)
         code_sum, code_squares, overlap = codes.sum(axis=0), _dots(codes, codes), _dots(codes, groups)
         slope = (count * overlap - code_sum * total) * _inverse(count * code_squares - code_sum * code_sum)
@@ -148,7 +150,8 @@ def _columns(values: Floats, group: int) -> Floats:
 def _peaks(groups: Floats) -> Floats:
     """Each group's value of largest magnitude, with its sign."""
     low, high = groups.min(axis=0), groups.max(axis=0)
-    return np.where(high > -low, high, low)
+    peaks: Floats = np.where(high > -low, high, low)
+    return peaks
 
 
 def _dots(left: Floats, right: Floats) -> Floats:
@@ -158,7 +161,8 @@ def _dots(left: Floats, right: Floats) -> Floats:
 
 def _inverse(values: Floats) -> Floats:
     """1 / values, or 0 where a group is empty."""
-    return np.float32(1) / np.where(np.abs(values) > _NEGLIGIBLE, values, np.float32(np.inf))
+    inverse: Floats = np.reciprocal(np.where(np.abs(values) > _NEGLIGIBLE, values, np.float32(np.inf)))
+    return inverse
 
 
 def _rounded(values: Floats, low: int, high: int) -> Floats:

@@ -22,6 +22,7 @@ _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 
 # Each is several times the largest in a published file. They bound the time and memory that a corrupt one can take.
 _MOST_HEADER_BYTES = 1 << 27
+_MOST_NAME_BYTES = 1 << 10
 _MOST_ENTRIES = 1 << 16
 _MOST_ELEMENTS = 1 << 22
 
@@ -65,8 +66,8 @@ def read_gguf(path: Path) -> GgufFile:
         if (version := header.integer(4)) not in (2, 3):
             raise ModelError(f"{path} has GGUF version {version}; only little-endian versions 2 and 3 are supported")
         tensor_count, key_count = header.count("tensors", _MOST_ENTRIES), header.count("keys", _MOST_ENTRIES)
-        metadata = Fields(path, {header.text(): header.value() for _ in range(key_count)})
-        entries = {header.text(): header.tensor_entry() for _ in range(tensor_count)}
+        metadata = Fields(path, {header.text(_MOST_NAME_BYTES): header.value() for _ in range(key_count)})
+        entries = {header.text(_MOST_NAME_BYTES): header.tensor_entry() for _ in range(tensor_count)}
         header_bytes = stream.tell()
     if (len(metadata.values), len(entries)) != (key_count, tensor_count):
         raise header.corrupt("the same name twice")
@@ -116,16 +117,16 @@ class _Header:
             raise self.corrupt(f"a count of {count:,} {things}")
         return count
 
-    def text(self) -> str:
+    def text(self, most: int) -> str:
         try:
-            return self.take(self.integer(PREFIX)).decode()
+            return self.take(self.count("bytes in a string", most)).decode()
         except UnicodeDecodeError as error:
             raise self.corrupt("text that is not UTF-8") from error
 
     def value(self) -> object:
         kind = self.integer(4)
         if kind == _STRING:
-            return self.text()
+            return self.text(_MOST_HEADER_BYTES)
         if kind == _ARRAY:
             return self.array()
         layout = self.layout(kind)

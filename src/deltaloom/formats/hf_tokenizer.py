@@ -10,11 +10,12 @@ from tokenizers import AddedToken
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.bpe import BytePairs
-from deltaloom.formats.fields import LARGEST_SIZE, Fields
+from deltaloom.formats.fields import Fields
 from deltaloom.formats.strings import StringArray
 from deltaloom.formats.tokenizer import Tokenizer
 
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_MOST_TOKENS = 1 << 22
 _MARKER = re.compile(r"<\|.*\|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -121,11 +122,7 @@ def _byte_pairs(document: Fields, pipeline: tokenizers.Tokenizer, added: dict[in
     for affix in ("continuing_subword_prefix", "end_of_word_suffix"):
         model.require(affix, "")
     ids = model.get("vocab", dict)
-    if (
-        not set(map(type, ids.values())) <= {int}
-        or not ids
-        or not 0 <= min(ids.values()) <= max(ids.values()) < 1 << 22
-    ):
+    if set(map(type, ids.values())) != {int} or not 0 <= min(ids.values()) <= max(ids.values()) < _MOST_TOKENS:
         raise model.wrong("vocab", "a map from tokens to ids")
     tokens = [""] * (max(ids.values()) + 1)
     for token, index in ids.items():

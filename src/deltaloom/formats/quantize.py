@@ -15,7 +15,7 @@ from deltaloom.formats.tensor import Tensor
 Quant = Literal["q8", "q6", "q4"]
 QUANTS: tuple[Quant, ...] = get_args(Quant)
 
-_CHUNK_ELEMENTS = 1 << 16  # An encoder's few float32 temporaries fit a 1 MB L2 cache.
+_CHUNK_ELEMENTS = 1 << 17  # Small enough for an encoder's temporaries to stay in cache; smaller is mostly overhead.
 _NARROW_FALLBACK = {Q4_K: Q5_0, Q6_K: Q8_0}
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +13,6 @@ NUMPY_TYPES: dict[DType, np.dtype[np.generic]] = {
     I32: np.dtype(np.int32),
     F32: np.dtype(np.float32),
     F16: np.dtype(np.float16),
-    BF16: np.dtype(ml_dtypes.bfloat16),
 }
 
 
@@ -48,6 +46,8 @@ class Tensor:
     def floats(self, start: int, stop: int) -> NDArray[np.float32]:
         """Rows [start, stop), decoded."""
         stored = self.read(start, stop)
+        if self.dtype == BF16:  # The top half of a float32. ml_dtypes would add 0.6 s to every start.
+            return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         if self.dtype in NUMPY_TYPES:
             return stored.view(NUMPY_TYPES[self.dtype]).astype(np.float32)
         import gguf  # Slow to import, and the CPU back end never decodes a quantised matrix.

@@ -1,5 +1,6 @@
 """A program with no network in it, for testing what drives programs."""
 
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -20,7 +21,7 @@ class SummingProgram:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.extents: list[Extent] = []
-        self.before_step: Callable[[], object] = lambda: None
+        self.before_step: Callable[[], object] = lambda: time.sleep(1e-4)  # A real step releases the GIL too.
         self.closed = False
         self._sums = [0] * plan.sizes["slots"]
         self._arrays = {

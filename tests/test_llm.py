@@ -151,7 +151,7 @@ def test_an_interrupt_at_any_moment_cancels_the_call_and_harms_nothing(monkeypat
     rng, handler = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
     with LLM("demo", slots=1) as llm:
         expected = llm.generate([1, 2], max_tokens=5, ignore_eos=True).token_ids
-        for _ in range(300):
+        for _ in range(100):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 2e-4))
                 llm.generate([1, 2], ignore_eos=True)

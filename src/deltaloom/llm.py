@@ -5,9 +5,10 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
@@ -180,7 +181,7 @@ class LLM:
         """Yields a request's pieces until it ends. However the caller leaves, the request's slot is freed."""
         try:
             self._engine.submit(request)
-            while isinstance(event := events.get(), Piece):
+            while isinstance(event := _next_event(events), Piece):
                 yield event
             if isinstance(event, Exception):
                 raise event
@@ -188,6 +189,13 @@ class LLM:
                 yield reader.finish(event)
         finally:
             request.cancel()
+
+
+def _next_event(events: SimpleQueue[Any]) -> Any:
+    """Wakes now and then: an endless wait misses a Ctrl-C that comes just before it, and on Windows any."""
+    while True:
+        with suppress(Empty):
+            return events.get(timeout=0.2)
 
 
 def _whole(pieces: Iterable[Piece]) -> Reply:

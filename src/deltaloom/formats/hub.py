@@ -64,11 +64,11 @@ def _gguf_models(files: Collection[str]) -> list[str]:
 
 def _download(repo: str, tag: str | None, cache: Path) -> Path:
     import httpx2
-    from huggingface_hub import errors, model_info
+    from huggingface_hub import HfApi, errors
 
     missing = f"there is no folder {repo!r} here, and"
     try:
-        files = {file.rfilename for file in model_info(repo, timeout=ANSWER_SECONDS).siblings or ()}
+        files = {file.rfilename for file in HfApi().model_info(repo, timeout=ANSWER_SECONDS).siblings or ()}
         if tag is None and "config.json" in files and files & {SINGLE_FILE, INDEX_FILE}:
             return _download_folder(repo, files, cache)
         return _download_gguf(repo, tag, files, cache)

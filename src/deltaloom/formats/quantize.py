@@ -1,5 +1,6 @@
 """Quantises float weights as they are read, and chooses a type for each."""
 
+import logging
 from collections.abc import Mapping
 from typing import Literal, get_args
 
@@ -49,6 +50,10 @@ def quantize(tensor: Tensor, dtype: DType) -> Tensor:
 
 def quantize_network(spec: ModelSpec, tensors: Mapping[str, Tensor], quant: Quant) -> dict[str, Tensor]:
     """Quantises the float matrices. Those that are quantised already are left alone: doing it twice adds the errors."""
+    if kept := sum(tensor.dtype not in FLOAT_TYPES for tensor in tensors.values()):
+        logging.getLogger(__name__).warning(
+            "%s does not apply to the %d tensors that are quantised already", quant, kept
+        )
     quantized = dict(tensors)
     for name, tensor in tensors.items():
         if len(tensor.shape) == 2 and tensor.dtype in FLOAT_TYPES and not name.endswith("conv1d"):

@@ -1,0 +1,201 @@
+"""Hub names, against a stand-in hub on the loopback interface."""
+
+import hashlib
+import json
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, file_download, try_to_load_from_cache
+
+from deltaloom.errors import ModelError
+from deltaloom.formats import hub as hub_module
+from deltaloom.formats.checkpoint import open_checkpoint
+from tests.formats.files import write_llama_folder, write_llama_gguf
+
+COMMIT = "c" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves `files` as the repository o/r."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files = {}
+        self.requests = 0
+        self.downloads = []  # The name and first byte of each.
+        self.cut_at = None  # No byte from here on is sent.
+        self.refusal = None  # A status and headers, for every request.
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        hub = self.server
+        hub.requests += 1
+        name = self.path.removeprefix("/o/r/resolve/main/")
+        if hub.refusal:
+            self.answer(hub.refusal[0], headers=hub.refusal[1])
+        elif self.path.split("?")[0] == "/api/models/o/r":
+            listing = {"id": "o/r", "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
+            self.answer(200, json.dumps(listing).encode())
+        elif name in hub.files:
+            content = hub.files[name]
+            start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+            etag = hashlib.sha256(name.encode() + content).hexdigest()
+            headers = {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT, "Content-Length": len(content) - start}
+            if self.command == "GET":
+                hub.downloads.append((name, start))
+            self.answer(206 if start else 200, content[start : hub.cut_at], headers)
+        else:
+            self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+
+def point_at(monkeypatch, port):
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+    template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    with Hub() as server:
+        point_at(monkeypatch, server.server_port)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def folder_files(tmp_path):
+    return {path.name: path.read_bytes() for path in write_llama_folder(tmp_path / "source").iterdir()}
+
+
+@pytest.fixture
+def gguf_bytes(tmp_path):
+    return write_llama_gguf(tmp_path / "source.gguf").read_bytes()
+
+
+def test_a_folder_is_fetched_once_into_the_shared_cache_and_then_needs_no_hub(hub, folder_files, gguf_bytes):
+    hub.files = folder_files | {"pytorch_model.bin": b"unwanted", "m-Q8_0.gguf": gguf_bytes}
+    first = open_checkpoint("o/r")
+    assert first.name == "o/r"
+    assert sorted(name for name, _ in hub.downloads) == sorted(folder_files)
+    assert isinstance(try_to_load_from_cache("o/r", "model.safetensors"), str)
+    hub.requests = 0
+    assert open_checkpoint("o/r").spec == first.spec
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [
+        ("o/r", "m-Q4_K_M.gguf"),
+        ("o/r:q4_k_m", "m-Q4_K_M.gguf"),
+        ("o/r:UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        ("o/r:F16", "big/model.F16.gguf"),
+        ("o/r:m-BF16.gguf", "m-BF16.gguf"),
+    ],
+)
+def test_a_tag_picks_one_gguf_file(hub, gguf_bytes, name, chosen):
+    files = ["m-BF16", "m-UD-Q4_K_M", "m-Q4_K_M", "m-Q8_0", "mmproj-F16", "mtp-F16", "big/model.F16"]
+    hub.files = {f"{file}.gguf": gguf_bytes for file in files} | {"config.json": b"{}"}
+    open_checkpoint(name)
+    hub.requests = 0
+    open_checkpoint(name)
+    assert (hub.downloads, hub.requests) == ([(chosen, 0)], 0)
+
+
+def test_an_interrupted_download_resumes_where_it_stopped(hub, folder_files, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 10_000)
+    monkeypatch.setattr(file_download.time, "sleep", lambda _: None)
+    hub.files, hub.cut_at = folder_files, 100_000
+    with pytest.raises(ModelError, match="resumes"):
+        open_checkpoint("o/r")
+    hub.cut_at, hub.downloads = None, []
+    open_checkpoint("o/r")
+    assert hub.downloads == [("model.safetensors", 100_000)]
+    assert Path(try_to_load_from_cache("o/r", "model.safetensors")).read_bytes() == folder_files["model.safetensors"]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder_files):
+    hub.files = folder_files | {"config.json": b'{"model_type": "gpt2"}'}
+    with pytest.raises(ModelError, match="architecture 'gpt2'"):
+        open_checkpoint("o/r")
+    assert hub.downloads == [("config.json", 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "message"),
+    [
+        ("o/typo", [], "no folder 'o/typo' here, and the hub has no such model"),
+        ("o/r--r", [], "not a valid hub name"),
+        ("o/r", ["README.md"], "neither a GGUF file nor a safetensors model"),
+        ("o/r:Q2_K", ["m-Q8_0.gguf"], r"no Q2_K file.* m-Q8_0\.gguf"),
+        ("o/r:Q8_0", ["config.json", "model.safetensors"], "no GGUF files.*--quant"),
+        ("o/r:Q8_0", ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"], "split GGUF"),
+    ],
+)
+def test_a_name_that_selects_nothing_says_why(hub, name, files, message):
+    hub.files = dict.fromkeys(files, b"")
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(name)
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        ((403, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        ((401, {}), "hf auth login"),
+        ((503, {}), "HTTP 503"),
+        ((200, {}), "cannot fetch o/r"),  # A captive portal.
+    ],
+)
+def test_a_refusal_is_explained(hub, refusal, message):
+    hub.refusal = refusal
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint("o/r")
+
+
+@pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
+def test_an_unreachable_hub_fails_promptly_whatever_the_librarys_timeout(monkeypatch, listening):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr(hub_module, "ANSWER_SECONDS", 0.2)
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listening:
+            server.listen()
+        point_at(monkeypatch, server.getsockname()[1])
+        start = time.monotonic()
+        with pytest.raises(ModelError, match="cannot be reached"):
+            open_checkpoint("o/r")
+    assert time.monotonic() - start < 5
+
+
+def test_offline_mode_asks_nothing(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        open_checkpoint("o/r")
+    assert hub.requests == 0

@@ -49,9 +49,9 @@ def _gated_delta_net(net: Builder, spec: ModelSpec, gdn: GdnSpec, x: Buffer) -> 
 
     taps, window = Weight("linear_attn.conv1d", (CHANNELS, TAPS)), State("conv_window", (SLOTS, HISTORY, CHANNELS))
     qkv = net(op.CAUSAL_CONV, x=qkv, weight=taps, window=window)
-    q = net(op.SLICE, x=qkv, period=CHANNELS, start=0, dim=keys, width=keys)
-    k = net(op.SLICE, x=qkv, period=CHANNELS, start=keys, dim=keys, width=keys)
-    v = net(op.SLICE, x=qkv, period=CHANNELS, start=keys * 2, dim=values, width=values)
+    q = net(op.SLICE, x=qkv, period=CHANNELS, offset=0, dim=keys, width=keys)
+    k = net(op.SLICE, x=qkv, period=CHANNELS, offset=keys, dim=keys, width=keys)
+    v = net(op.SLICE, x=qkv, period=CHANNELS, offset=keys * 2, dim=values, width=values)
     q = net(op.L2_NORM, x=q, dim=KEY_DIM, scale=gdn.key_dim**-0.5)
     k = net(op.L2_NORM, x=k, dim=KEY_DIM, scale=1.0)
     rate, bias = Weight("linear_attn.decay_rate", (VALUE_HEADS,)), Weight("linear_attn.dt_bias", (VALUE_HEADS,))
@@ -70,8 +70,8 @@ def _attention(net: Builder, spec: ModelSpec, x: Buffer, angles: Buffer) -> Buff
     k = _linear(net, x, "self_attn.k_proj", kv)
     v = _linear(net, x, "self_attn.v_proj", kv)
 
-    gate = net(op.SLICE, x=q, period=HEAD_DIM * 2, start=HEAD_DIM, dim=HEAD_DIM, width=queries, when="output_gate")
-    q = net(op.SLICE, x=q, period=HEAD_DIM * 2, start=0, dim=HEAD_DIM, width=queries, when="output_gate")
+    gate = net(op.SLICE, x=q, period=HEAD_DIM * 2, offset=HEAD_DIM, dim=HEAD_DIM, width=queries, when="output_gate")
+    q = net(op.SLICE, x=q, period=HEAD_DIM * 2, offset=0, dim=HEAD_DIM, width=queries, when="output_gate")
     q = _norm(net, spec, q, "self_attn.q_norm", HEAD_DIM, when="head_norm")
     k = _norm(net, spec, k, "self_attn.k_norm", HEAD_DIM, when="head_norm")
     q = net(op.ROPE, x=q, angles=angles, dim=HEAD_DIM)

@@ -54,7 +54,8 @@ class Builder:
         input has it. `output` names a result that the host reads.
         """
         if when and not self._conditions[when]:
-            assert isinstance(passed := arguments["x"], Buffer)
+            passed = arguments["x"]
+            assert isinstance(passed, Buffer)
             return passed
         ports = {port.name: port for port in kernel.ports}
         bound = {name: TABLES[name] for name in ports.keys() & TABLES.keys()}

@@ -16,6 +16,7 @@ SLOTS = Dim("slots")
 PAGES = Dim("pages")
 PAGE = Dim("page_tokens")
 VOCAB = Dim("vocab")
+PAIR = Dim("pair")
 
 # Columns of `draw_counts` and `draw_levels`, which hold each output row's sampling settings.
 POSITION, TOP_K, SEED_LOW, SEED_HIGH, EDIT_COUNT, MASKED = range(6)
@@ -67,14 +68,14 @@ TABLES = dict(
         _table("tokens", I32, ROWS),
         _table("positions", I32, ROWS),
         _table("row_sequences", I32, ROWS),
-        _table("spans", I32, SEQUENCES, Dim("pair")),  # Each sequence's first row, and the row after its last.
+        _table("spans", I32, SEQUENCES, PAIR),  # Each sequence's first row, and the row after its last.
         _table("sequence_slots", I32, SEQUENCES),
         _table("page_table", I32, SEQUENCES, Dim("sequence_pages")),
         _table("output_rows", I32, OUTPUTS),
         _table("draw_counts", I32, OUTPUTS, Dim("draw_counts")),
         _table("draw_levels", F32, OUTPUTS, Dim("draw_levels")),
         _table("edit_tokens", I32, OUTPUTS, VOCAB),
-        _table("edit_amounts", F32, OUTPUTS, VOCAB, Dim("pair")),  # A penalty and a bias.
+        _table("edit_amounts", F32, OUTPUTS, VOCAB, PAIR),  # A penalty and a bias.
         _table("masks", I32, OUTPUTS, VOCAB // 32),
     ]
 )

@@ -34,12 +34,13 @@ def _boundary(name: str, *variables: str) -> Port:
     return Port(name, Access.UPDATE, shape, state=(Layout.BOUNDARY, Storage.CONTIGUOUS), touched=touched)
 
 
-def _paged(name: str) -> Port:
+def paged(name: str, access: Access = Access.UPDATE) -> Port:
     def touched(n: Sizes) -> tuple[int, int]:
-        return n["attended"] * n["kv_heads"] * n["dim"], n["rows"] * n["kv_heads"] * n["dim"]
+        row = n["kv_heads"] * n["dim"]
+        return n["attended"] * row * (Access.READ in access), n["rows"] * row * (Access.WRITE in access)
 
     shape = "pages page_tokens kv_heads dim"
-    return Port(name, Access.UPDATE, shape, (F16,), state=(Layout.PREFIX, Storage.PAGED), touched=touched)
+    return Port(name, access, shape, (F16,), state=(Layout.PREFIX, Storage.PAGED), touched=touched)
 
 
 def _gathered(name: str, shape: str, count: str, *, weight: bool = False) -> Port:
@@ -51,7 +52,6 @@ _X, _Y = reads("x", "rows width"), writes("y", "rows width")
 _POSITIONS = reads("positions", "rows", I32)
 SEQUENCE_PORTS = _POSITIONS, reads("spans", "sequences 2", I32), reads("sequence_slots", "sequences", I32)
 PAGE_PORTS = _POSITIONS, reads("row_sequences", "rows", I32), reads("page_table", "sequences sequence_pages", I32)
-CACHE_PORTS = _paged("keys"), _paged("values")
 WINDOW_PORT = _boundary("window", "history", "channels")
 DELTA_STATE_PORT = _boundary("state", "value_heads", "key_dim", "value_dim")
 
@@ -71,12 +71,12 @@ TAKE_ROWS = KernelSpec(
     backward=Backward(("x",), ("output_rows",)),
 )
 
-# y = columns [start, start + dim) of each `period` columns of x
+# y = columns [offset, offset + dim) of each `period` columns of x
 SLICE = KernelSpec(
     "slice",
     (reads("x", "rows groups*period"), writes("y", "rows groups*dim")),
     _free,
-    ("period", "start", "dim"),
+    ("period", "offset", "dim"),
     Backward(("x",)),
 )
 
@@ -140,7 +140,8 @@ ATTENTION = KernelSpec(
         reads("k", "rows kv_heads*dim"),
         reads("v", "rows kv_heads*dim"),
         *PAGE_PORTS,
-        *CACHE_PORTS,
+        paged("keys"),
+        paged("values"),
         writes("y", "rows heads*dim"),
     ),
     lambda n: Cost(attention_ops=4 * n["attended"] * n["heads"] * n["dim"]),

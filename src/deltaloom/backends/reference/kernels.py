@@ -27,8 +27,8 @@ def take_rows(x: Floats, output_rows: Ints) -> Floats:
     return x[output_rows]
 
 
-def slice(x: Floats, period: int, start: int, dim: int) -> Floats:
-    return _heads(x, period)[..., start : start + dim]
+def slice(x: Floats, period: int, offset: int, dim: int) -> Floats:
+    return _heads(x, period)[..., offset : offset + dim]
 
 
 def matmul(x: Floats, weight: Tensor, width: int, depth: int) -> Floats:

@@ -1,0 +1,116 @@
+"""Contracts of the kernels that only this back end has. Each computes what the steps that it replaces do."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from deltaloom.formats.dtypes import F32, I32, WEIGHT_TYPES, DType
+from deltaloom.plan import kernels as op
+from deltaloom.plan.buffers import Sizes
+from deltaloom.plan.contract import Access, KernelSpec, Port, reads, writes
+from deltaloom.plan.cost import Cost
+
+
+def _sum_of(parts: Sequence[tuple[KernelSpec, dict[str, int]]], n: Sizes) -> Cost:
+    return sum((kernel.operations({**n, **variables}) for kernel, variables in parts), Cost())
+
+
+@cache
+def quantize(activations: DType) -> KernelSpec:
+    """y = x in int8 records, after an RMS norm if `norm` is bound."""
+    ports = (
+        reads("x", "rows width"),
+        reads("norm", "norm_width", optional=True),
+        writes("y", "tile_rows width", activations),
+    )
+    return KernelSpec(
+        "quantize",
+        ports,
+        lambda n: _sum_of([(op.SIGMOID, {}), (op.RMS_NORM, {"groups": 1, "dim": n.get("norm_width", 0)})], n),
+        ("eps",),
+    )
+
+
+@cache
+def matmul(activations: DType = F32) -> KernelSpec:
+    """y = x @ weight.T * silu(gate) + residual"""
+    ports = (
+        reads("x", "tile_rows depth", activations),
+        reads("weight", "width depth", *WEIGHT_TYPES),
+        reads("gate", "rows width", optional=True),
+        reads("residual", "rows width", optional=True),
+        writes("y", "rows width"),
+    )
+    return KernelSpec("matmul", ports, op.MATMUL.operations)
+
+
+# A slice, an RMS norm if `norm` is bound, then rope.
+ROTATE = KernelSpec(
+    "rotate",
+    (
+        reads("x", "rows groups*period"),
+        reads("norm", "norm_width", optional=True),
+        reads("angles", "rows 2*pairs"),
+        writes("y", "rows groups*dim"),
+    ),
+    lambda n: _sum_of([(op.ROPE, {}), (op.RMS_NORM, {"dim": n.get("norm_width", 0)})], n),
+    ("period", "offset", "dim", "eps"),
+)
+
+# Attention in two stages, as every key must be in its page before any row reads it. `turns` holds a 64-bit count of
+# merged segments, and `softmax` the running peak and mass. `gate` is sliced as `SLICE` does, and is a sigmoid gate.
+STORE_KV = KernelSpec(
+    "store_kv",
+    (
+        reads("k", "rows kv_heads*dim"),
+        reads("v", "rows kv_heads*dim"),
+        *op.PAGE_PORTS,
+        *(op.paged(name, Access.WRITE) for name in ("keys", "values")),
+        writes("turns", "rows heads 2", I32),
+    ),
+    lambda _: Cost(),
+)
+ATTEND = KernelSpec(
+    "attend",
+    (
+        reads("q", "rows heads*dim"),
+        reads("gate", "rows heads*period", optional=True),
+        *op.PAGE_PORTS,
+        *(op.paged(name, Access.READ) for name in ("keys", "values")),
+        Port("turns", Access.UPDATE, "rows heads 2", (I32,)),
+        writes("softmax", "rows heads 2"),
+        writes("y", "rows heads*dim"),
+    ),
+    op.ATTENTION.operations,
+    ("period", "offset"),
+)
+
+# All of a GDN layer between its projections.
+GATED_DELTA_NET = KernelSpec(
+    "gated_delta_net",
+    (
+        reads("x", "rows channels"),
+        reads("decay", "rows value_heads"),
+        reads("beta", "rows value_heads"),
+        reads("gate", "rows value_heads*value_dim"),
+        reads("weight", "channels taps"),
+        reads("rate", "value_heads"),
+        reads("bias", "value_heads"),
+        reads("norm", "value_dim"),
+        *op.SEQUENCE_PORTS,
+        op.WINDOW_PORT,
+        op.DELTA_STATE_PORT,
+        writes("y", "rows value_heads*value_dim"),
+    ),
+    lambda n: _sum_of(
+        [
+            (op.CAUSAL_CONV, {}),
+            (op.L2_NORM, {"groups": 2 * n["key_heads"], "dim": n["key_dim"]}),
+            (op.SIGMOID, {"width": 2 * n["value_heads"]}),
+            (op.DELTA_RULE, {}),
+            (op.RMS_NORM, {"groups": n["value_heads"], "dim": n["value_dim"]}),
+            (op.SILU_GATE, {"width": n["value_heads"] * n["value_dim"]}),
+        ],
+        n,
+    ),
+    ("key_heads", "tiled", "query_scale", "key_scale", "eps"),
+)

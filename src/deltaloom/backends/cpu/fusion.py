@@ -1,0 +1,109 @@
+"""Rewrites a plan into the kernels of this back end. Fusing changes no bit of any result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from deltaloom.backends.cpu import fused
+from deltaloom.backends.cpu.isa import Isa
+from deltaloom.backends.cpu.panels import Panels, panels_of
+from deltaloom.formats.dtypes import F32, I32
+from deltaloom.plan import kernels as op
+from deltaloom.plan.buffers import Buffer, Role
+from deltaloom.plan.contract import KernelSpec
+from deltaloom.plan.inputs import PAIR
+from deltaloom.plan.plan import Plan, Step
+from deltaloom.plan.rewrite import Graph, rewrite
+
+
+def fuse(plan: Plan, isa: Isa) -> Plan:
+    for rule in _gated_delta_net, _rotate, _attention, _matmul, partial(_quantize, isa):
+        plan = rewrite(plan, rule)
+    return plan
+
+
+def _step(like: Step, kernel: KernelSpec, bindings: dict[str, str], **params: float) -> Step:
+    """A step that writes what `like` did, with those of `bindings` that the kernel has ports for."""
+    given = {**bindings, "y": like.bindings["y"]}
+    ports = {port.name: given[port.name] for port in kernel.ports if port.name in given}
+    return replace(like, kernel=kernel, bindings=ports, params=params)
+
+
+def _gated_delta_net(graph: Graph, step: Step) -> Sequence[Step] | None:
+    norm = graph.source(step, "x", op.RMS_NORM) if step.kernel is op.SILU_GATE else None
+    rule = graph.source(norm, "x", op.DELTA_RULE)
+    q, k = (graph.source(rule, port, op.L2_NORM) for port in "qk")
+    slices = graph.source(q, "x", op.SLICE), graph.source(k, "x", op.SLICE), graph.source(rule, "v", op.SLICE)
+    conv, *others = {graph.source(part, "x", op.CAUSAL_CONV, readers=3) for part in slices}
+    decay, beta = graph.source(rule, "log_decay", op.LOG_DECAY), graph.source(rule, "beta", op.SIGMOID)
+    if not (norm and rule and q and k and conv and decay and beta) or others:
+        return None
+    n = graph.plan.variables(rule)
+    keys = n["key_heads"] * n["key_dim"]
+    found = [part.params["offset"] for part in slices if part], q.params["dim"], k.params["dim"]
+    if (
+        found != ([0, keys, 2 * keys], n["key_dim"], n["key_dim"])
+        or graph.plan.variables(norm)["dim"] != n["value_dim"]
+    ):
+        return None
+    bindings = {**rule.bindings, **decay.bindings, **conv.bindings, "norm": norm.bindings["weight"]}
+    bindings |= {"decay": decay.bindings["x"], "beta": beta.bindings["x"], "gate": step.bindings["other"]}
+    scales = {"query_scale": q.params["scale"], "key_scale": k.params["scale"]}
+    params = {"key_heads": n["key_heads"], **rule.params, **scales, **norm.params}
+    return [_step(step, fused.GATED_DELTA_NET, bindings, **params)]
+
+
+def _head_slice(graph: Graph, step: Step, port: str, dim: float) -> tuple[str, dict[str, float]]:
+    """Where the heads at `port` lie, looking past a slice: a buffer, their period and their offset."""
+    if (part := graph.source(step, port, op.SLICE)) and part.params["dim"] == dim:
+        return part.bindings["x"], {"period": part.params["period"], "offset": part.params["offset"]}
+    return step.bindings[port], {"period": dim, "offset": 0}
+
+
+def _rotate(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if step.kernel is not op.ROPE:
+        return None
+    dim, first, bindings, eps = step.params["dim"], step, dict(step.bindings), 0.0
+    if (norm := graph.source(step, "x", op.RMS_NORM)) and graph.plan.variables(norm)["dim"] == dim:
+        first, bindings["norm"], eps = norm, norm.bindings["weight"], norm.params["eps"]
+    bindings["x"], place = _head_slice(graph, first, "x", dim)
+    return [_step(step, fused.ROTATE, bindings, dim=dim, eps=eps, **place)]
+
+
+def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:
+    gated = graph.source(step, "x", op.ATTENTION) if step.kernel is op.SIGMOID_GATE else None
+    if (attention := gated or step).kernel is not op.ATTENTION:
+        return None
+    n, bindings, y = graph.plan.variables(attention), dict(attention.bindings), graph.buffers[step.bindings["y"]]
+    place: dict[str, float] = {"period": n["dim"], "offset": 0}
+    if gated:
+        bindings["gate"], place = _head_slice(graph, step, "other", n["dim"])
+    for name, dtype in ("turns", I32), ("softmax", F32):
+        shape = y.shape[0], y.shape[1] // n["dim"], PAIR
+        bindings[name] = graph.declare(Buffer(f"{y.name}.{name}", Role.ACTIVATION, dtype, shape, y.layer))
+    return [_step(step, fused.STORE_KV, bindings), _step(step, fused.ATTEND, bindings, **place)]
+
+
+def _matmul(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if step.kernel is op.MATMUL:
+        return [_step(step, fused.matmul(), dict(step.bindings))]
+    port = {op.ADD: "residual", op.SILU_GATE: "gate"}.get(step.kernel)
+    if port and (product := graph.source(step, "x", op.MATMUL)):
+        return [_step(step, fused.matmul(), {**product.bindings, port: step.bindings["other"]})]
+    return None
+
+
+def _quantize(isa: Isa, graph: Graph, step: Step) -> Sequence[Step] | None:
+    """Gives a quantised matrix its int8 input, which matrices that agree on its type share."""
+    if step.kernel is not fused.matmul() or not isinstance(panels := panels_of(isa, graph.plan.dtype(step)), Panels):
+        return None
+    x, dtype = graph.buffers[step.bindings["x"]], panels.activations
+    name = f"{x.name}.{dtype}"
+    product = _step(step, fused.matmul(dtype), {**step.bindings, "x": name})
+    if name in graph.buffers:
+        return [product]
+    graph.declare(Buffer(name, Role.ACTIVATION, dtype, (x.shape[0].aligned(isa.tile_rows), x.shape[1]), x.layer))
+    bindings, eps = {"x": x.name, "y": name}, 0.0
+    if (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) and graph.plan.variables(norm)["groups"] == 1:
+        bindings, eps = bindings | {"x": norm.bindings["x"], "norm": norm.bindings["weight"]}, norm.params["eps"]
+    return [replace(step, kernel=fused.quantize(dtype), bindings=bindings, params={"eps": eps}), product]

@@ -1,0 +1,158 @@
+"""Matrix products for every weight type. An item is one panel, which gives `isa.panel` columns of y."""
+
+from deltaloom.backends.cpu.kernels.products import Tiling, float_product, quantised_product
+from deltaloom.backends.cpu.kernels.records import FLOAT_ELEMENTS, unpack_scales, unpack_span
+from deltaloom.backends.cpu.panels import FloatPanels, FloatTiling, Panels
+from deltaloom.backends.cpu.tiling import SLAB_COLUMNS, SLAB_PANELS
+from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.maths import silu
+from deltaloom.backends.cpu.vector.tiles import full, specialise
+from deltaloom.backends.cpu.vector.values import F32, Index, Tile, View
+from deltaloom.backends.cpu.vector.views import (
+    LINE,
+    Bytes,
+    Bytes2,
+    Floats2,
+    load,
+    load_below,
+    prefetch,
+    present,
+    rows_from,
+    rows_of,
+    store,
+    store_below,
+    typed,
+)
+
+
+@routine
+def matmul(
+    panels: Panels | FloatPanels,
+    start: int,
+    stop: int,
+    scratch: Bytes,
+    x: Bytes2,
+    weight: Bytes2,
+    residual: Floats2,
+    gate: Floats2,
+    y: Floats2,
+    rows: int,
+    width: int,
+    depth: int,
+) -> None:
+    """Reads each panel as it is stored: the way for a few rows, where memory is the limit."""
+    sums = rows_of(typed(scratch, F32), panels.isa.panel)
+    for panel in range(start, stop):
+        for first in range(0, rows, panels.isa.tile_rows):
+            count = min(panels.isa.tile_rows, rows - first)
+            _multiply(panels, count, sums, rows_from(x, first), weight[panel], depth // panels.dtype.block)
+            _finish(panels, sums, first, count, panel * panels.isa.panel, residual, gate, y, width)
+
+
+@routine
+def slab_matmul(
+    panels: Panels,
+    start: int,
+    stop: int,
+    scratch: Bytes,
+    x: Bytes2,
+    weight: Bytes2,
+    residual: Floats2,
+    gate: Floats2,
+    y: Floats2,
+    rows: int,
+    width: int,
+    depth: int,
+) -> None:
+    """Unpacks a slab of a panel once for all rows: the way for many, where arithmetic is the limit.
+
+    It reads x up to a whole number of tiles.
+    """
+    lanes, tile_rows = panels.isa.panel, panels.isa.tile_rows
+    blocks, slab_blocks = depth // panels.dtype.block, SLAB_COLUMNS // panels.dtype.block
+    tiles = (rows + tile_rows - 1) // tile_rows
+    all_sums = rows_of(typed(scratch + panels.slab_bytes, F32), lanes)
+    share = slab_blocks * panels.record_bytes // (tiles * LINE) * LINE + LINE
+    for group in range(start, stop, SLAB_PANELS):
+        last = min(group + SLAB_PANELS, stop) - 1
+        for block in range(0, blocks, slab_blocks):
+            count = min(slab_blocks, blocks - block)
+            columns = x + block * panels.activations.block_bytes
+            for panel in range(group, last + 1):
+                slab = weight[panel] + block * panels.record_bytes
+                _unpack(panels, slab, scratch, count)
+                if panel < last:
+                    upcoming = weight[panel + 1] + block * panels.record_bytes
+                elif block + count < blocks:
+                    upcoming = weight[group] + (block + count) * panels.record_bytes
+                else:
+                    upcoming = weight[panel + 1]
+                for tile in range(tiles):
+                    first = tile * tile_rows
+                    for line in range(tile * share, tile * share + share, LINE):
+                        prefetch(upcoming, line)
+                    sums = rows_from(all_sums, (panel - group) * tiles * tile_rows + first)
+                    before = load(sums, 0, lanes, tile_rows) if block else full(0, lanes, tile_rows)
+                    if block + count == blocks:
+                        _prefetch_ends(panels, first, panel * lanes, residual, gate, y)
+                    store(sums, 0, _multiply_slab(panels, before, rows_from(columns, first), scratch, count))
+                    if block + count == blocks:
+                        _finish(
+                            panels, sums, first, min(tile_rows, rows - first), panel * lanes, residual, gate, y, width
+                        )
+
+
+@inline
+def _multiply(panels: Panels | FloatPanels, count: Index, sums: View, x: View, panel: View, blocks: int) -> None:
+    def tile(rows: int) -> None:
+        zero = full(0, panels.isa.panel, rows)
+        if isinstance(panels, Panels):
+            store(sums, 0, quantised_product(Tiling(panels, rows), zero, x, panel, blocks))
+        else:
+            floats = typed(panel, FLOAT_ELEMENTS[panels.dtype])
+            store(sums, 0, float_product(FloatTiling(zero.lanes, rows), zero, typed(x, F32), floats, blocks))
+
+    specialise(count, panels.isa.tile_rows, tile)
+
+
+@inline
+def _multiply_slab(panels: Panels, sums: Tile, x: View, slab: View, blocks: int) -> Tile:
+    return quantised_product(Tiling(panels.roomy, panels.isa.tile_rows), sums, x, slab, blocks)
+
+
+@routine
+def _unpack(panels: Panels, packed: View, slab: View, blocks: int) -> None:
+    for block in range(blocks):
+        record, roomy = packed + block * panels.record_bytes, slab + block * panels.roomy.record_bytes
+        for span in range(panels.spans):
+            unpack_span(panels, record, roomy, span)
+        unpack_scales(panels, record, roomy)
+
+
+@routine
+def _prefetch_ends(panels: Panels, first: int, column: int, residual: View, gate: View, y: View) -> None:
+    other = residual if present(residual) else gate if present(gate) else y
+    for row in range(first, first + panels.isa.tile_rows):
+        prefetch(y[row], column, panels.isa.panel)
+        prefetch(other[row], column, panels.isa.panel)
+
+
+@routine
+def _finish(
+    panels: Panels | FloatPanels,
+    sums: View,
+    first: int,
+    count: int,
+    column: int,
+    residual: View,
+    gate: View,
+    y: View,
+    width: int,
+) -> None:
+    for row in range(first, first + count):
+        value = load(sums[row - first], 0, panels.isa.panel)
+        if present(gate):
+            value *= silu(load_below(gate[row], column, panels.isa.panel, width))
+        if present(residual):
+            value += load_below(residual[row], column, panels.isa.panel, width)
+        store_below(y[row], column, value, width)

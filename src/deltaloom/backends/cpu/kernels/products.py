@@ -1,0 +1,94 @@
+"""The innermost loops: a few rows of activations times one panel, with the sums in registers.
+
+Every sum runs over the columns in order, whatever the number of rows and the form of the panel. That is why a row's
+result does not depend on its batch.
+"""
+
+from dataclasses import dataclass
+
+from deltaloom.backends.cpu.kernels import records
+from deltaloom.backends.cpu.panels import SPAN, FloatTiling, Panels
+from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.dot import add_scaled, dot2, dot4, longest_run, partial_element
+from deltaloom.backends.cpu.vector.tiles import fma, full
+from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, U32, Element, Index, Tile, View
+from deltaloom.backends.cpu.vector.views import load, prefetch, typed
+
+PREFETCH_BYTES = 2048  # Covers the latency of memory at one core's bandwidth. Tuned on Zen 3.
+FLOAT_STEPS = 4  # Columns in one turn of the float loop.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    panels: Panels
+    rows: int
+
+
+@routine
+def quantised_product(tiling: Tiling, sums: Tile, x: View, panel: View, blocks: int) -> Tile:
+    """sums + x @ panel, where x is a matrix of activation records."""
+    panels = tiling.panels
+    for block in range(blocks):
+        record, row_records = panel + block * panels.record_bytes, x + block * panels.activations.block_bytes
+        whole = full(0, panels.isa.panel, tiling.rows, I32)
+        for span in range(panels.spans):
+            whole = _add_span(tiling, whole, row_records, record, span)
+        sums = _add_block(tiling, sums, whole, row_records, record)
+    return sums
+
+
+def _column(tiling: Tiling, x: View, at: Index, element: Element) -> Tile:
+    return load(typed(x + at, element), 0, 1, tiling.rows)
+
+
+@inline
+def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -> Tile:
+    panels, isa, coding = tiling.panels, tiling.panels.isa, tiling.panels.coding
+    if not panels.unpacked:
+        share = -(-panels.record_bytes // panels.spans)
+        prefetch(record, span * share + PREFETCH_BYTES, share)
+    element, run = partial_element(isa, coding.bits), min(coding.group // 4, longest_run(isa, coding.bits, coding.zero))
+    for first in range(0, records.STEPS, run):
+        group = span * (SPAN // coding.group) + 4 * first // coding.group
+        if coding.zero:
+            assert 4 * run == coding.group
+            partial = _column(tiling, x, panels.starts_at + 4 * group, element)
+        else:
+            partial = full(0, 1, 1, element)
+        for step in range(first, first + run):
+            activations = _column(tiling, x, SPAN * span + 4 * step, U32)
+            partial = dot4(isa, coding.bits, partial, records.codes(panels, record, span, step), activations)
+        whole = add_scaled(isa, whole, partial, records.factor(panels, record, group))
+    return whole
+
+
+@inline
+def _add_block(tiling: Tiling, sums: Tile, whole: Tile, x: View, record: View) -> Tile:
+    panels = tiling.panels
+    value = whole.to(F32) * records.units(panels, record)
+    if panels.coding.mins:
+        offset = full(0, 1, 1, I32)
+        for pair in range(panels.groups // 2):
+            group_sums = _column(tiling, x, panels.sums_at + 4 * pair, PAIR)
+            offset = dot2(panels.isa, offset, records.min_pairs(panels, record, pair), group_sums)
+        value = fma(offset.to(F32), -records.units(panels, record, True), value)
+    return fma(value, _column(tiling, x, panels.dtype.block, F32), sums)
+
+
+@routine
+def float_product(tiling: FloatTiling, sums: Tile, x: View, panel: View, depth: int) -> Tile:
+    """sums + x[:, :depth] @ panel[:depth], where the panel is [depth, lanes]."""
+    whole = depth & -FLOAT_STEPS
+    for column in range(0, whole, FLOAT_STEPS):
+        sums = _add_columns(tiling, sums, x + column, panel + column * tiling.lanes, FLOAT_STEPS)
+    for column in range(whole, depth):
+        sums = _add_columns(tiling, sums, x + column, panel + column * tiling.lanes, 1)
+    return sums
+
+
+@inline
+def _add_columns(tiling: FloatTiling, sums: Tile, x: View, panel: View, count: int) -> Tile:
+    prefetch(panel, 8 * PREFETCH_BYTES // panel.element.bits, count * tiling.lanes)
+    for column in range(count):
+        sums = fma(load(x, column, 1, tiling.rows), load(panel, column * tiling.lanes, tiling.lanes), sums)
+    return sums

@@ -1,0 +1,57 @@
+"""Turns rows of floats into the int8 records that a quantised matrix multiplies."""
+
+from deltaloom.backends.cpu.kernels.records import EACH_BYTE
+from deltaloom.backends.cpu.kernels.rows import rms_norm_row
+from deltaloom.backends.cpu.panels import SPAN, Panels
+from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.dot import dot4, partial_element
+from deltaloom.backends.cpu.vector.maths import ROUNDER
+from deltaloom.backends.cpu.vector.tiles import fma, full, largest, magnitude, maximum, split, total, where
+from deltaloom.backends.cpu.vector.values import F32, I8, I16, I32, U32, Index, Tile, View
+from deltaloom.backends.cpu.vector.views import Bytes, Bytes2, Floats, Floats2, load, present, store, typed
+
+TINY = 1e-30  # A block this small is taken as zero, since its inverse would overflow.
+
+
+@routine
+def quantize(
+    panels: Panels, start: int, stop: int, scratch: Bytes, x: Floats2, norm: Floats, y: Bytes2, width: int, eps: float
+) -> None:
+    """An item is a row. With `norm`, the row passes an RMS norm first."""
+    for row in range(start, stop):
+        values = x[row]
+        if present(norm):
+            values = typed(scratch, F32)
+            rms_norm_row(x[row], norm, values, width, eps)
+        for block in range(width // panels.dtype.block):
+            floats, record = values + block * panels.dtype.block, y[row] + block * panels.activations.block_bytes
+            peaks = full(0, SPAN)
+            for span in range(panels.spans):
+                peaks = maximum(peaks, magnitude(load(floats, span * SPAN, SPAN)))
+            inverse = _write_unit(panels, largest(peaks), record)
+            for span in range(panels.spans):
+                _write_span(panels, load(floats, span * SPAN, SPAN), inverse, record, span)
+
+
+@inline
+def _write_unit(panels: Panels, peak: Tile, record: View) -> Tile:
+    typed(record + panels.dtype.block, F32)[0] = peak / 127
+    return where(peak > TINY, 127 / peak, 0)
+
+
+@inline
+def _write_span(panels: Panels, values: Tile, inverse: Tile, record: View, span: Index) -> None:
+    isa, coding = panels.isa, panels.coding
+    rounded = fma(values, inverse, ROUNDER).bits(I32)
+    codes = rounded.to(I8)
+    store(typed(record, I8), span * SPAN, codes)
+    per_span = SPAN // coding.group
+    if coding.mins:
+        for index, group in enumerate(split(rounded, coding.group)):
+            typed(record + panels.sums_at, I16)[span * per_span + index] = total(group).to(I16)
+    if coding.zero:
+        element, words = partial_element(isa, coding.bits), codes.bits(U32)
+        words = words.pick([lane % words.lanes for lane in range(max(isa.lanes, words.lanes))])
+        products = dot4(isa, coding.bits, full(0, 1, 1, element), full(coding.zero * EACH_BYTE, 1, 1, U32), words)
+        for index, group in enumerate(split(products, coding.group // 4)[:per_span]):
+            typed(record + panels.starts_at, element)[span * per_span + index] = -total(group)

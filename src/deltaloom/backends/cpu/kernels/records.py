@@ -1,0 +1,129 @@
+"""Reads and writes the records of a panel, whose layout is in `panels`."""
+
+from functools import reduce
+
+from deltaloom.backends.cpu.kernels.ggml import READERS
+from deltaloom.backends.cpu.panels import FloatPanels, Panels
+from deltaloom.backends.cpu.vector.bridge import inline
+from deltaloom.backends.cpu.vector.dot import as_factor, partial_element
+from deltaloom.backends.cpu.vector.tiles import full, split
+from deltaloom.backends.cpu.vector.values import (
+    BF16,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    PAIR,
+    U8,
+    U16,
+    U32,
+    Element,
+    Index,
+    Tile,
+    View,
+)
+from deltaloom.backends.cpu.vector.views import load, rows_of, scatter, store, typed
+from deltaloom.formats import dtypes
+
+STEPS = 8  # Words of four codes in a span.
+EACH_BYTE = 0x01010101
+FLOAT_ELEMENTS = {dtypes.F32: F32, dtypes.F16: F16, dtypes.BF16: BF16}
+
+
+def _part(panels: Panels, record: View, at: Index, element: Element) -> View:
+    return rows_of(typed(record + at, element), panels.isa.panel)
+
+
+def codes(panels: Panels, record: View, span: Index, step: int) -> Tile:
+    """Four columns of every row, a byte each. Step s of a p-bit plane is in word s % p, from bit s // p * p."""
+    words, low, fields = _part(panels, record, span * panels.span_bytes, U32), 0, []
+    for width in panels.planes:
+        word, shift = load(words[low + step % width], 0, panels.isa.panel), step // width * width
+        moved = word >> shift - low if shift >= low else word << low - shift
+        fields.append(moved & (2**width - 1 << low) * EACH_BYTE)
+        low += width
+    return reduce(Tile.__or__, fields)
+
+
+def factor(panels: Panels, record: View, group: Index) -> Tile:
+    """A group's scales, ready for `add_scaled`."""
+    partial, lanes = partial_element(panels.isa, panels.coding.bits), panels.isa.panel
+    if panels.groups == 1:
+        return as_factor(full(1, lanes, 1, I8), partial)
+    scales = load(_part(panels, record, panels.scales_at, partial if panels.unpacked else I8)[group], 0, lanes)
+    return scales if panels.unpacked else as_factor(scales, partial)
+
+
+def min_pairs(panels: Panels, record: View, pair: int) -> Tile:
+    """The mins of two neighbouring groups."""
+    mins = load(_part(panels, record, panels.mins_at, PAIR if panels.unpacked else U16)[pair], 0, panels.isa.panel)
+    return mins if panels.unpacked else mins.bits(U8).to(I16).bits(PAIR)
+
+
+def units(panels: Panels, record: View, of_mins: bool = False) -> Tile:
+    return load(_part(panels, record, panels.units_at, F32 if panels.unpacked else F16)[of_mins], 0, panels.isa.panel)
+
+
+@inline
+def unpack_span(panels: Panels, record: View, roomy: View, span: Index) -> None:
+    for step in range(STEPS):
+        words = _part(panels, roomy, span * panels.roomy.span_bytes, U32)
+        store(words[step], 0, codes(panels, record, span, step))
+
+
+@inline
+def unpack_scales(panels: Panels, record: View, roomy: View) -> None:
+    for group in range(panels.groups if panels.groups > 1 else 0):
+        scales = factor(panels, record, group)
+        store(_part(panels, roomy, panels.roomy.scales_at, scales.element)[group], 0, scales)
+    for pair in range(panels.groups // 2 if panels.coding.mins else 0):
+        store(_part(panels, roomy, panels.roomy.mins_at, PAIR)[pair], 0, min_pairs(panels, record, pair))
+    for of_mins in (False, True)[: 1 + panels.coding.mins]:
+        store(_part(panels, roomy, panels.roomy.units_at, F32)[of_mins], 0, units(panels, record, of_mins))
+
+
+@inline
+def write_lane(panels: Panels | FloatPanels, stored: View, record: View, lane: Index) -> None:
+    """Moves one block of one row from the file's form into its record, losing nothing."""
+    if isinstance(panels, FloatPanels):
+        element = Element("unsigned", 8 * panels.dtype.block_bytes)
+        typed(record, element)[lane] = typed(stored, element)[0]
+        return
+    block = READERS[panels.dtype](stored)
+    for span, span_codes in enumerate(block.codes):
+        steps, low = (span_codes ^ (128 if _signed(panels) else 0)).bits(U32), 0
+        for width in panels.planes:
+            fields = split(steps >> low & (2**width - 1) * EACH_BYTE, width)
+            words = reduce(Tile.__or__, (field << index * width for index, field in enumerate(fields)))
+            scatter(_part(panels, record, span * panels.span_bytes, U32) + low * panels.isa.panel, lane, words)
+            low += width
+    if block.scales:
+        scatter(_part(panels, record, panels.scales_at, U8), lane, block.scales)
+    if block.mins:
+        scatter(_part(panels, record, panels.mins_at, U16), lane, block.mins.bits(U16))
+    scatter(_part(panels, record, panels.units_at, U16), lane, block.units)
+
+
+@inline
+def read_lane(panels: Panels | FloatPanels, record: View, lane: Index, span: Index, y: View) -> None:
+    """Decodes one span of one row. A float record is a single column."""
+    if isinstance(panels, FloatPanels):
+        y[0] = typed(record, FLOAT_ELEMENTS[panels.dtype])[lane]
+        return
+    unit = _part(panels, record, panels.units_at, F16)
+    for step in range(STEPS):
+        group = span * (panels.groups // panels.spans) + 4 * step // panels.coding.group
+        scale = unit[0, lane] * (_part(panels, record, panels.scales_at, I8)[group, lane] if panels.groups > 1 else 1)
+        # Reading from `lane` words further on puts that row in lane 0; the lanes after it are never used.
+        four = codes(panels, record + 4 * lane, span, step).pick([0]).bits(I8 if _signed(panels) else U8)
+        values = (four.to(I32) - panels.coding.zero).to(F32) * scale
+        if panels.coding.mins:
+            values -= (
+                unit[1, lane] * (record + panels.mins_at)[(group & -2) * panels.isa.panel + 2 * lane + (group & 1)]
+            )
+        store(y + span * 4 * STEPS, 4 * step, values)
+
+
+def _signed(panels: Panels) -> bool:
+    return panels.coding.bits == 8 and panels.isa.signed_bytes

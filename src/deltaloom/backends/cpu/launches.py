@@ -1,0 +1,120 @@
+"""For each kernel of a fused plan: which compiled code runs it, in how many items, with how much scratch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from deltaloom.backends.cpu.isa import Isa
+from deltaloom.backends.cpu.native import Variant
+from deltaloom.backends.cpu.panels import FloatTiling, Panels, panels_of
+from deltaloom.backends.cpu.tiling import MOST_HEADS, RUN_TOKENS, SEGMENT, SLAB_PANELS, STRIP, WIDTH
+from deltaloom.errors import ModelError, PlanError
+from deltaloom.formats.dtypes import WEIGHT_TYPES, DType
+from deltaloom.plan.buffers import Sizes
+
+SLAB_FROM_ROWS = 13  # Where unpacking a panel begins to pay. Tuned on Zen 3.
+BLOCK_ROWS = 16  # The most rows that share one reading of a segment of KV.
+
+_COMBINATIONS = "add", "silu_gate", "sigmoid_gate"
+_BY_ROW = {
+    "sigmoid": "plain",
+    "log_decay": "plain",
+    "slice": "plain",
+    "rms_norm": "plain",
+    "l2_norm": "plain",
+    "rope_angles": "rope",
+    "rotate": "rope",
+}
+_GDN = "causal_conv", "delta_rule", "gated_delta_net"
+_MULTIPLES = {
+    "rms_norm": {"dim": WIDTH},
+    "l2_norm": {"dim": WIDTH},
+    "rotate": {"dim": WIDTH},
+    "attend": {"dim": 32},
+    "causal_conv": {"channels": WIDTH},
+    "delta_rule": {"value_dim": STRIP},
+    "gated_delta_net": {"key_dim": WIDTH, "value_dim": STRIP},
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    variant: Variant
+    items: int
+    scratch_bytes: int = 0  # For each thread.
+    singly: bool = False  # Items are claimed one at a time.
+    extra: Mapping[str, int] = field(default_factory=dict)  # Arguments beyond the step's own.
+
+
+def variant(kernel: str, constant: object = None) -> Variant:
+    return Variant(f"{__package__}.kernels.{kernel}", constant)
+
+
+def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launch:
+    """`dtype` selects the code, and `n` has the step's shape variables for one batch."""
+    for name, multiple in _MULTIPLES.get(kernel, {}).items():
+        if n[name] % multiple:
+            raise ModelError(
+                f"the CPU back end needs {kernel}'s {name} to be a multiple of {multiple}, and this model's is "
+                f"{n[name]}; use --device reference"
+            )
+    match kernel:
+        case "matmul":
+            panels, items = panels_of(isa, dtype), -(-n["width"] // isa.panel)
+            if isinstance(panels, Panels) and n["rows"] >= SLAB_FROM_ROWS:
+                sums = 4 * SLAB_PANELS * n["tile_rows"] * isa.panel
+                return Launch(variant("matmul.slab_matmul", panels), items, panels.slab_bytes + sums)
+            return Launch(variant("matmul.matmul", panels), items * bool(n["rows"]), 4 * isa.tile_rows * isa.panel)
+        case "quantize":
+            return Launch(variant("quantize.quantize", _quantizers(isa)[dtype]), n["rows"], 4 * n["width"])
+        case "embed":
+            return Launch(variant("weights.embed", panels_of(isa, dtype)), n["rows"])
+        case "store_kv":
+            return Launch(variant("attention.store_kv", isa), n["rows"])
+        case "attend":
+            return _attend(isa, threads, n)
+        case "causal_conv":
+            return Launch(variant("gdn.causal_conv"), n["sequences"])
+        case "delta_rule" | "gated_delta_net":
+            scratch_bytes = 4 * RUN_TOKENS * (2 * n["key_dim"] + n["value_dim"] + 2)
+            return Launch(variant(f"gdn.{kernel}"), n["sequences"] * n["key_heads"], scratch_bytes)
+        case "take_rows":
+            return Launch(variant("plain.take_rows"), n["outputs"])
+        case "sample":
+            return Launch(variant("sampling.sample"), n["outputs"], 8 * (n["vocab"] + 4 * WIDTH))
+        case _ if kernel in _COMBINATIONS:
+            return Launch(variant("plain.combine", kernel), n["rows"])
+        case _ if kernel in _BY_ROW:
+            return Launch(variant(f"{_BY_ROW[kernel]}.{kernel}"), n["rows"])
+    raise PlanError(f"the CPU back end has no kernel {kernel}")
+
+
+def catalogue(isa: Isa) -> Iterator[Variant]:
+    """Every variant there is. None depends on a model's sizes, so one compilation serves all models."""
+    for panels in (panels_of(isa, dtype) for dtype in WEIGHT_TYPES):
+        yield from (variant(kernel, panels) for kernel in ("matmul.matmul", "weights.repack", "weights.embed"))
+        if isinstance(panels, Panels):
+            yield variant("matmul.slab_matmul", panels)
+    yield from (variant("quantize.quantize", panels) for panels in _quantizers(isa).values())
+    yield variant("attention.store_kv", isa)
+    yield from (variant("attention.attend", FloatTiling(isa.panel, heads)) for heads in range(1, MOST_HEADS + 1))
+    yield from (variant(f"gdn.{kernel}") for kernel in _GDN)
+    yield from (variant("plain.combine", kernel) for kernel in _COMBINATIONS)
+    yield from (variant(f"{module}.{kernel}") for kernel, module in _BY_ROW.items())
+    yield from map(variant, ("plain.take_rows", "sampling.sample", "crew.work", "crew.dismiss"))
+
+
+@cache
+def _quantizers(isa: Isa) -> dict[DType, Panels]:
+    every = (panels_of(isa, dtype) for dtype in WEIGHT_TYPES)
+    return {panels.activations: panels for panels in every if isinstance(panels, Panels)}
+
+
+def _attend(isa: Isa, threads: int, n: Sizes) -> Launch:
+    group = n["heads"] // n["kv_heads"]
+    tile_heads = max(heads for heads in range(1, MOST_HEADS + 1) if group % heads == 0)
+    block_rows = max(1, min(BLOCK_ROWS, n["rows"] // (2 * threads)))
+    items = -(-n["longest"] // SEGMENT) * -(-n["rows"] // block_rows) * (n["heads"] // tile_heads)
+    scratch_bytes = 4 * (tile_heads * (SEGMENT + n["dim"]) + WIDTH)
+    code = variant("attention.attend", FloatTiling(isa.panel, tile_heads))
+    return Launch(code, items, scratch_bytes, singly=True, extra={"block_rows": block_rows})

@@ -1,0 +1,87 @@
+"""The compiled kernels of one instruction set: built once, by other processes, and kept in the user's cache.
+
+The file's name is a hash of every source that goes into a kernel, the compilers' versions and the processor, so
+stale code never runs. It is an archive with a checksum for each kernel, and is built again if any is wrong.
+"""
+
+import hashlib
+import json
+import logging
+import sys
+import tempfile
+import threading
+import zipfile
+from dataclasses import astuple
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import llvmlite
+import platformdirs
+
+from deltaloom.backends.cpu.isa import Isa
+from deltaloom.backends.cpu.launches import catalogue
+from deltaloom.backends.cpu.native import Compiled, Function, Parameter, Variant, link
+from deltaloom.backends.program import Progress
+
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = "backends/cpu/**/*.py", "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py"
+
+_lock = threading.Lock()
+_libraries: dict[Isa, dict[str, Compiled]] = {}
+
+
+def prepare(isa: Isa, processes: int, progress: Progress) -> None:
+    """Makes `function` available, compiling if no earlier process has."""
+    with _lock:
+        if isa not in _libraries:
+            path = _path(isa)
+            if not (library := _read(path, isa)):
+                from deltaloom.backends.cpu.workshop import build
+
+                library = build(isa, processes, progress)
+                _write(path, library)
+            _libraries[isa] = library
+
+
+@cache
+def function(isa: Isa, variant: Variant) -> Function:
+    with _lock:
+        return link(isa, variant, _libraries[isa][variant.symbol])
+
+
+def _path(isa: Isa) -> Path:
+    key = hashlib.sha256(repr((astuple(isa), sys.platform, version("numba"), llvmlite.__version__)).encode())
+    for source in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
+        key.update(source.read_bytes())
+    return platformdirs.user_cache_path("deltaloom") / f"kernels-{key.hexdigest()[:32]}.zip"
+
+
+def _read(path: Path, isa: Isa) -> dict[str, Compiled] | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            parameters = json.loads(archive.read("parameters.json"))
+            return {
+                symbol: Compiled([Parameter(*fields) for fields in parameters[symbol]], archive.read(f"{symbol}.o"))
+                for symbol in (variant.symbol for variant in catalogue(isa))
+            }
+    except Exception:  # Absent, or damaged in any of the many ways that zipfile reports.
+        return None
+
+
+def _write(path: Path, library: dict[str, Compiled]) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            with zipfile.ZipFile(draft := Path(folder, path.name), "w") as archive:
+                parameters = {symbol: list(map(astuple, kernel.parameters)) for symbol, kernel in library.items()}
+                archive.writestr("parameters.json", json.dumps(parameters))
+                for symbol, kernel in library.items():
+                    archive.writestr(f"{symbol}.o", kernel.code)
+            draft.replace(path)
+    except OSError as error:
+        logging.getLogger(__name__).warning(
+            "cannot keep the compiled kernels (%s), so the next start compiles again; "
+            "set XDG_CACHE_HOME to a folder that can be written",
+            error,
+        )

@@ -1,0 +1,20 @@
+"""Sizes that a kernel and the code that launches it must agree on."""
+
+WIDTH = 16  # Lanes that a plain loop takes at once. The widths of norms and convolutions are multiples of it.
+
+# A product of many rows works on this many columns at once, of this many panels. Tuned for 32 KiB of L1, which holds
+# one panel's share, and 512 KiB of L2, which holds the share of 256 rows of activations.
+SLAB_COLUMNS = 1024
+SLAB_PANELS = 4
+
+STRIP = 32  # Columns of a delta state that are stored together. With 128 rows, they fill half of L1.
+RUN_TOKENS = 32  # Tokens that pass over one strip before the next is taken up.
+
+SEGMENT = 256  # Positions that attention takes at once. Part of the numerics: results change with it.
+MOST_HEADS = 6  # Query heads in one attention tile, at two registers each.
+
+# Words of a tape entry, and of the team's control block. Words that different threads write lie 128 bytes apart.
+KERNEL, ARGUMENTS, ITEMS, SINGLY, STAGE_ITEMS, STAGE_END = range(6)
+TICKET, PENDING, SLEEPERS, CLOSED, TAPE = 0, 16, 32, 48, 49
+ASLEEP, LOCK = range(2)
+TAPE_WORDS, CONTROL_WORDS, MEMBER_WORDS = 6, 64, 16

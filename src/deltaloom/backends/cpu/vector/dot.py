@@ -1,0 +1,93 @@
+"""The int8 dot product, for each instruction set. All are exact, so all give the same integers.
+
+A 32-bit lane holds four bytes: four columns of one weight row, or of one row of activations. Products gather in a
+partial sum, which is a `PAIR` where the instruction set sums in 16 bits and an `I32` elsewhere.
+"""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from deltaloom.backends.cpu.isa import Isa
+from deltaloom.backends.cpu.vector.tiles import join, split, stack
+from deltaloom.backends.cpu.vector.values import I8, I16, I32, PAIR, U8, Element, Tile, builder, call, spread
+
+
+def partial_element(isa: Isa, bits: int) -> Element:
+    return PAIR if isa.dot == "pairs" and bits < 8 else I32
+
+
+def longest_run(isa: Isa, bits: int, zero: int) -> int:
+    """How many `dot4`s a partial sum can take, if it starts at -zero times the sum of their activations.
+
+    A pair may wrap on the way, since only its final value has to fit.
+    """
+    largest_product = max(zero, 2**bits - 1 - zero) * 127
+    return (2**15 - 1) // (2 * largest_product) if partial_element(isa, bits) == PAIR else 2**15
+
+
+def dot4(isa: Isa, bits: int, partial: Tile, codes: Tile, activations: Tile) -> Tile:
+    """Adds the four products in each lane. Codes are unsigned, but signed at 8 bits if `isa.signed_bytes`."""
+    if isa.dot == "plain":
+        signed = bits == 8 and isa.signed_bytes
+        left, right = spread(codes, activations)
+        products = left.bits(I8 if signed else U8).to(I32) * right.bits(I8).to(I32)
+        return sum((products.pick(range(byte, products.lanes, 4)) for byte in range(4)), partial)
+
+    def vnni(sums: Tile, left: Tile, right: Tile) -> Tile:
+        return _x86(f"avx512.vpdpbusd.{32 * isa.lanes}", I32, sums, left.bits(U8), right.bits(I8))
+
+    def pairs(sums: Tile, left: Tile, right: Tile) -> Tile:
+        left, right = left.bits(I8), right.bits(I8)
+        if bits < 8:
+            return _pinned(sums + _x86("avx2.pmadd.ub.sw", I16, left, right).bits(PAIR))
+        # Two products of whole bytes fit 16 bits only if the unsigned side is at most 128: move the sign across.
+        left, right = (_x86("avx2.psign.b", I8, side, left) for side in (left, right))
+        products = _x86("avx2.pmadd.ub.sw", I16, left, right)
+        return _pinned(sums + _x86("avx2.pmadd.wd", I32, products, (products & 0) + 1))
+
+    return _each_register(isa, vnni if isa.dot == "vnni" else pairs, partial, codes, activations)
+
+
+def dot2(isa: Isa, whole: Tile, a: Tile, b: Tile) -> Tile:
+    """Adds the two products in each lane of two tiles of pairs."""
+    if isa.dot == "plain":
+        left, right = spread(a, b)
+        products = left.bits(I16).to(I32) * right.bits(I16).to(I32)
+        return sum((products.pick(range(half, products.lanes, 2)) for half in range(2)), whole)
+
+    def pmaddwd(sums: Tile, left: Tile, right: Tile) -> Tile:
+        name = "avx2.pmadd.wd" if isa.lanes == 8 else "avx512.pmaddw.d.512"
+        return _pinned(sums + _x86(name, I32, left.bits(I16), right.bits(I16)))
+
+    return _each_register(isa, pmaddwd, whole, a, b)
+
+
+def as_factor(scale: Tile, partial: Element) -> Tile:
+    """Small integers in the form that `add_scaled` takes."""
+    if partial == PAIR:
+        return scale.pick([lane // 2 for lane in range(2 * scale.lanes)]).to(I16).bits(PAIR)
+    return scale.to(I32)
+
+
+def add_scaled(isa: Isa, whole: Tile, partial: Tile, factor: Tile) -> Tile:
+    """whole + partial * factor, in 32 bits."""
+    return dot2(isa, whole, partial, factor) if partial.element == PAIR else whole + partial * factor
+
+
+def _each_register(isa: Isa, emit: Callable[..., Tile], *tiles: Tile) -> Tile:
+    tiles = tuple(spread(*tiles))
+    rows = ([split(tile[row], isa.lanes) for tile in tiles] for row in range(len(tiles[0].rows)))
+    return stack([join(list(map(emit, *registers))) for registers in rows])
+
+
+def _x86(name: str, element: Element, *registers: Tile) -> Tile:
+    lanes = registers[0].lanes * registers[0].element.bits // element.bits
+    return Tile(element, lanes, (call(f"llvm.x86.{name}", element.llvm(lanes), *(tile.rows[0] for tile in registers)),))
+
+
+def _pinned(register: Tile) -> Tile:
+    """Stops LLVM from turning a chain of integer sums into a tree, which spills registers."""
+    (value,) = register.rows
+    pinned = builder().asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], True)
+    return Tile(register.element, register.lanes, (pinned,))

@@ -1,0 +1,94 @@
+"""Atomics, waiting, and a thread's floating-point mode."""
+
+import platform
+
+from llvmlite import ir
+
+from deltaloom.backends.cpu.vector.bridge import inline
+from deltaloom.backends.cpu.vector.values import BOOL, I32, I64, U8, Element, Index, Tile, View, as_tile, builder, call
+
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+
+def _word(value: Index) -> ir.Value:
+    return as_tile(value, I64).rows[0]
+
+
+@inline
+def atomic_load(words: View, at: Index) -> Tile:
+    return Tile(I64, 1, (builder().load_atomic((words + at).address(), "seq_cst", 8),))
+
+
+@inline
+def atomic_swap(words: View, at: Index, value: Index) -> Tile:
+    return Tile(I64, 1, (builder().atomic_rmw("xchg", (words + at).address(), _word(value), "seq_cst"),))
+
+
+@inline
+def atomic_add(words: View, at: Index, amount: Index) -> Tile:
+    """Returns the sum."""
+    return Tile(I64, 1, (builder().atomic_rmw("add", (words + at).address(), _word(amount), "seq_cst"),)) + amount
+
+
+@inline
+def atomic_replace(words: View, at: Index, expected: Index, value: Index) -> Tile:
+    """Stores the value if the word is as expected, and says whether it was."""
+    result = builder().cmpxchg((words + at).address(), _word(expected), _word(value), "seq_cst")
+    return Tile(BOOL, 1, (builder().extract_value(result, 1),))
+
+
+@inline
+def relax() -> None:
+    """One turn of a spin loop."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "pause" if _X86 else "isb" if _ARM else "", "", [], True)
+
+
+@inline
+def acquire(lock: Index) -> None:
+    """Sleeps on one of CPython's native locks, which exist on every system and need no GIL."""
+    call("PyThread_acquire_lock", I32.llvm(), _word(lock), I32.llvm()(1))
+
+
+@inline
+def release(lock: Index) -> None:
+    call("PyThread_release_lock", ir.VoidType(), _word(lock))
+
+
+@inline
+def address_of(view: View) -> Tile:
+    return Tile(I64, 1, (builder().ptrtoint(view.pointer, I64.llvm()),))
+
+
+@inline
+def view_at(address: Index, element: Element) -> View:
+    return View(element, builder().inttoptr(_word(address), U8.llvm().as_pointer()))
+
+
+@inline
+def call_kernel(address: Index, arguments: Index, start: Index, stop: Index, scratch: Index) -> None:
+    values = [_word(value) for value in (arguments, start, stop, scratch)]
+    signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    builder().call(builder().inttoptr(_word(address), signature.as_pointer()), values)
+
+
+@inline
+def flush_denormals() -> Tile:
+    """Has this thread round to nearest and treat denormals, which are slow, as zero. Returns the mode before."""
+    before = as_tile(0, I64)
+    if _X86:
+        call("llvm.x86.sse.stmxcsr", ir.VoidType(), cell := builder().alloca(I32.llvm()))
+        before = Tile(I32, 1, (builder().load(cell),))
+    elif _ARM:
+        before = Tile(I64, 1, (call("llvm.aarch64.get.fpcr", I64.llvm()),))
+    set_float_mode(0x9FC0 if _X86 else 1 << 24)
+    return before
+
+
+@inline
+def set_float_mode(mode: Index) -> None:
+    if _X86:
+        builder().store(as_tile(mode, I32).rows[0], cell := builder().alloca(I32.llvm()))
+        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), cell)
+    elif _ARM:
+        call("llvm.aarch64.set.fpcr", ir.VoidType(), _word(mode))

@@ -15,6 +15,7 @@ class Isa:
     dot: Dot
     lanes: int  # 32-bit lanes in a register.
     tile_rows: int  # Rows of activations that one matmul tile keeps in registers.
+    signed_bytes: bool  # Whether 8-bit weights are multiplied as signed numbers. VNNI has no such instruction.
     cpu: str  # LLVM's name and feature list for the processor.
     features: str = field(repr=False)
 
@@ -23,18 +24,13 @@ class Isa:
         """Weight rows that are interleaved: two registers' worth."""
         return 2 * self.lanes
 
-    @property
-    def signed_bytes(self) -> bool:
-        """Whether 8-bit weights are multiplied as signed numbers. VNNI has no such instruction."""
-        return self.dot != "vnni"
-
 
 @cache
 def host_isa() -> Isa:
     features = llvm.get_host_cpu_features()
     processor = llvm.get_host_cpu_name(), features.flatten()
     if all(map(features.get, ("avx512vnni", "avx512bw", "avx512vl"))):
-        return Isa("vnni", 16, 6, *processor)
+        return Isa("vnni", 16, 6, False, *processor)
     if all(map(features.get, ("avx2", "fma", "f16c"))):
-        return Isa("pairs", 8, 4, *processor)
-    return Isa("plain", 4, 4, *processor)
+        return Isa("pairs", 8, 4, True, *processor)
+    return Isa("plain", 4, 4, True, *processor)

@@ -10,7 +10,7 @@ import queue
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.launches import catalogue
@@ -66,9 +66,10 @@ def _start() -> subprocess.Popen[bytes]:
 def _serve() -> None:
     from deltaloom.backends.cpu.compiler import compile_kernel
 
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        pickle.dump(compile_kernel(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with suppress(EOFError, BrokenPipeError):  # The parent has gone.
+        while True:
+            pickle.dump(compile_kernel(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -44,7 +44,8 @@ def _mix(word: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finaliser."""
     word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
     word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
-    return word ^ word >> 16
+    word ^= word >> 16
+    return word
 
 
 def _kept(weights: NDArray[np.float64], top_k: int, top_p: float, min_p: float) -> NDArray[np.bool_]:

@@ -35,6 +35,10 @@ def _part(panels: Panels, record: View, at: Index, element: Element) -> View:
     return rows_of(typed(record + at, element), panels.isa.panel)
 
 
+def _merged(fields: list[Tile]) -> Tile:
+    return reduce(lambda bits, more: bits | more, fields)
+
+
 def codes(panels: Panels, record: View, span: Index, step: int) -> Tile:
     """Four columns of every row, a byte each. Step s of a p-bit plane is in word s % p, from bit s // p * p."""
     words, low, fields = _part(panels, record, span * panels.span_bytes, U32), 0, []
@@ -43,7 +47,7 @@ def codes(panels: Panels, record: View, span: Index, step: int) -> Tile:
         moved = word >> shift - low if shift >= low else word << low - shift
         fields.append(moved & (2**width - 1 << low) * EACH_BYTE)
         low += width
-    return reduce(Tile.__or__, fields)
+    return _merged(fields)
 
 
 def factor(panels: Panels, record: View, group: Index) -> Tile:
@@ -95,7 +99,7 @@ def write_lane(panels: Panels | FloatPanels, stored: View, record: View, lane: I
         steps, low = (span_codes ^ (128 if _signed(panels) else 0)).bits(U32), 0
         for width in panels.planes:
             fields = split(steps >> low & (2**width - 1) * EACH_BYTE, width)
-            words = reduce(Tile.__or__, (field << index * width for index, field in enumerate(fields)))
+            words = _merged([field << index * width for index, field in enumerate(fields)])
             scatter(_part(panels, record, span * panels.span_bytes, U32) + low * panels.isa.panel, lane, words)
             low += width
     if block.scales:

@@ -10,7 +10,7 @@ from deltaloom.backends.cpu.tiling import WIDTH
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import exp, minus_log1m
 from deltaloom.backends.cpu.vector.tiles import any_lane, convert, full, iota, largest, maximum, total, where
-from deltaloom.backends.cpu.vector.values import F32, I32, U32, Index, Tile, View, as_tile
+from deltaloom.backends.cpu.vector.values import F32, I32, U32, Index, Number, Tile, View, as_tile
 from deltaloom.backends.cpu.vector.views import Bytes, Floats2, Floats3, Ints, Ints2, load, load_below, store, typed
 from deltaloom.plan.inputs import EDIT_COUNT, MASKED, MIN_P, POSITION, SEED_HIGH, SEED_LOW, TEMPERATURE, TOP_K, TOP_P
 
@@ -113,7 +113,7 @@ def _replace_top(heap: View, size: int, value: float) -> None:
 
 
 @routine
-def _weigh(scores: View, end: int, peak: float, floor: float, coldness: float) -> None:
+def _weigh(scores: View, end: int, peak: float, floor: float, coldness: Number) -> None:
     """Turns scores into probabilities relative to the best, with 0 under the floor."""
     for at in range(0, end, LANES):
         values, weights = load(scores, at, LANES), full(0, LANES)
@@ -136,7 +136,7 @@ def _draw(weights: View, end: int, counts: View, levels: View, best: int) -> int
 
 
 @routine
-def _mass_above(weights: View, end: int, level: float) -> tuple[Tile, Tile, Tile]:
+def _mass_above(weights: View, end: int, level: float) -> tuple[Number, Number, Number]:
     """The sum of the weights above a level, the sum of all, and the least that is above it."""
     above, everything, least = full(0, WIDTH), full(0, WIDTH), full(DROPPED, WIDTH)
     for at in range(0, end, WIDTH):
@@ -170,7 +170,7 @@ def _at_most_noise(bits: Tile) -> Tile:
 
 
 @routine
-def _race(weights: View, end: int, floor: float, counts: View, best: int) -> int:
+def _race(weights: View, end: int, floor: Number, counts: View, best: int) -> int:
     """The token with the most weight over noise. The exact noise is taken only where a bound leaves a chance."""
     winner, record = best, 1 / minus_log1m(_uniform(counts, best, 1))
     for at in range(0, end, WIDTH):

@@ -59,12 +59,12 @@ register_model(ConstantType)(models.OpaqueModel)
 typeof_impl.register(Element)(lambda value, _: ConstantType(value))
 
 
-@register_model(TileType)
+@register_model(TileType)  # type: ignore[untyped-decorator]
 def _tile_model(manager: Any, tile: TileType) -> Any:
     return models.PrimitiveModel(manager, tile, ir.ArrayType(tile.element.llvm(tile.lanes), tile.rows))
 
 
-@register_model(ViewType)
+@register_model(ViewType)  # type: ignore[untyped-decorator]
 def _view_model(manager: Any, view: ViewType) -> Any:
     fields = U8.llvm().as_pointer(), *[I64.llvm()] * (view.axes - 1)
     return models.PrimitiveModel(manager, view, ir.LiteralStructType(fields))
@@ -78,7 +78,7 @@ class _ConstantAttribute(templates.AttributeTemplate):  # type: ignore[misc]
         return _to_numba(getattr(constant.value, name))[0]
 
 
-@lower_getattr_generic(ConstantType)
+@lower_getattr_generic(ConstantType)  # type: ignore[untyped-decorator]
 def _lower_attribute(context: Any, emit: ir.IRBuilder, constant: ConstantType, _: ir.Value, name: str) -> ir.Value:
     return _to_numba(getattr(constant.value, name))[1]
 

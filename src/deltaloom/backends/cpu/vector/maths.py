@@ -1,4 +1,4 @@
-"""Transcendental functions in F32, good to a few units in the last place. A lane's result depends on that lane alone."""
+"""Transcendental functions in F32, good to a few units in the last place, and the same in any number of lanes."""
 
 import math
 

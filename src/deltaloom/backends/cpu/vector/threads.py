@@ -5,7 +5,20 @@ import platform
 from llvmlite import ir
 
 from deltaloom.backends.cpu.vector.bridge import inline
-from deltaloom.backends.cpu.vector.values import BOOL, I32, I64, U8, Element, Index, Tile, View, as_tile, builder, call
+from deltaloom.backends.cpu.vector.values import (
+    BOOL,
+    I32,
+    I64,
+    U8,
+    Element,
+    Index,
+    Number,
+    Tile,
+    View,
+    as_tile,
+    builder,
+    call,
+)
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -16,23 +29,23 @@ def _word(value: Index) -> ir.Value:
 
 
 @inline
-def atomic_load(words: View, at: Index) -> Tile:
+def atomic_load(words: View, at: Index) -> Number:
     return Tile(I64, 1, (builder().load_atomic((words + at).address(), "seq_cst", 8),))
 
 
 @inline
-def atomic_swap(words: View, at: Index, value: Index) -> Tile:
+def atomic_swap(words: View, at: Index, value: Index) -> Number:
     return Tile(I64, 1, (builder().atomic_rmw("xchg", (words + at).address(), _word(value), "seq_cst"),))
 
 
 @inline
-def atomic_add(words: View, at: Index, amount: Index) -> Tile:
+def atomic_add(words: View, at: Index, amount: Index) -> Number:
     """Returns the sum."""
     return Tile(I64, 1, (builder().atomic_rmw("add", (words + at).address(), _word(amount), "seq_cst"),)) + amount
 
 
 @inline
-def atomic_replace(words: View, at: Index, expected: Index, value: Index) -> Tile:
+def atomic_replace(words: View, at: Index, expected: Index, value: Index) -> Number:
     """Stores the value if the word is as expected, and says whether it was."""
     result = builder().cmpxchg((words + at).address(), _word(expected), _word(value), "seq_cst")
     return Tile(BOOL, 1, (builder().extract_value(result, 1),))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from deltaloom.cli.bench import bench
 from deltaloom.cli.run import run
 from deltaloom.cli.terminal import printable
 from deltaloom.errors import DeltaloomError
@@ -12,6 +13,7 @@ from deltaloom.errors import DeltaloomError
 # Plain help and errors, because rich takes longer to import than all else that `--help` needs.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(run)
+app.command()(bench)
 
 
 def _show_version(wanted: bool) -> None:

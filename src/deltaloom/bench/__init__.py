@@ -1,0 +1,1 @@
+"""Times deltaloom on this machine, and llama.cpp beside it."""

@@ -1,0 +1,49 @@
+"""The limit on decoding: how fast this machine reads memory, and how much a step must read."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from deltaloom.engine.machine import free_memory
+from deltaloom.engine.sizing import full_capacity
+from deltaloom.formats.checkpoint import Checkpoint
+from deltaloom.models.decoder import build_plan
+from deltaloom.plan.buffers import Role
+from deltaloom.plan.inputs import Extent
+
+THREAD_BYTES = 256 << 20  # Far more than any core's share of the last cache.
+MOST_BYTES = 4 << 30
+PASSES = 15
+
+
+@dataclass(frozen=True)
+class StepReads:
+    """`total` is the plan's count for a decode step. Beside the weights it has state, KV and activations."""
+
+    total: int
+    weights: int
+
+
+def step_reads(checkpoint: Checkpoint, length: int) -> StepReads:
+    """The bytes that decoding one token reads, where it is the last of `length`."""
+    plan = build_plan(checkpoint.spec, checkpoint.tensors, full_capacity(length, slots=1))
+    cost = plan.cost(Extent(rows=1, sequences=1, outputs=1, longest=length, attended=length))
+    read_whole = [plan.buffers[name] for step in plan.steps for port, name in step.bound() if not port.touched]
+    weights = sum(buffer.nbytes(plan.sizes) for buffer in read_whole if buffer.role is Role.WEIGHT)
+    return StepReads(cost.memory_read_bytes, weights)
+
+
+def read_bandwidth(threads: int) -> float:
+    """Bytes a second in the best of several passes, since a limit that is set too low would flatter us."""
+    words = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads // 8
+    with ThreadPoolExecutor(threads) as pool:
+        # NumPy asks for huge pages for large arrays, and releases the GIL in a reduction.
+        parts = list(pool.map(lambda _: np.ones(words, np.uint64), range(threads)))
+        times = []
+        for _ in range(PASSES):
+            start = perf_counter()
+            list(pool.map(np.bitwise_or.reduce, parts))
+            times.append(perf_counter() - start)
+    return sum(part.nbytes for part in parts) / min(times)

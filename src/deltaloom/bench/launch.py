@@ -1,0 +1,41 @@
+"""A new process's way to its first token."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+from deltaloom.bench.processes import spawn
+from deltaloom.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class Question:
+    """With `chat`, the text is a user's message, which goes through the model's template with thinking off."""
+
+    text: str
+    chat: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """From before the process exists until its first token has been read, and its peak memory by then."""
+
+    seconds: float
+    peak_bytes: int | None
+    prompt_tokens: int
+
+
+def launch_run(model: Path, options: EngineOptions, question: Question) -> Launch:
+    """Times `deltaloom run`, as a user would start it."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+    flags += ["--no-think" if question.chat else "--raw", "--max-tokens=1", "--temperature=0", "--json"]
+    start = perf_counter()
+    with spawn("deltaloom run", [sys.executable, "-m", "deltaloom", "run", *flags, "--", model, question.text]) as run:
+        line = run.output.readline()
+        seconds, peak_bytes = perf_counter() - start, run.peak_memory()
+        if not line:
+            run.process.wait()
+            raise run.failure("failed")
+    return Launch(seconds, peak_bytes, json.loads(line)["usage"]["prompt_tokens"])

@@ -1,0 +1,118 @@
+"""llama.cpp, through its own programs."""
+
+import json
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import Any
+
+from deltaloom.bench.launch import Launch, Question
+from deltaloom.bench.processes import Child, spawn
+from deltaloom.errors import OptionError
+
+HOST = "127.0.0.1"
+POLL_SECONDS = 0.005  # Finer polling would take more time from the loading server than it saves.
+READY_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    child: Child
+    port: int
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        try:
+            status, answer = self._request("POST", path, json.dumps(body), timeout=None)
+            if status == HTTPStatus.OK:
+                return json.loads(answer)
+        except (OSError, HTTPException, ValueError) as error:
+            raise self.child.failure(f"gave no answer to {path}: {error}") from None
+        raise self.child.failure(f"answered {path} with status {status}: {answer[:200]}")
+
+    def wait_until_ready(self) -> None:
+        deadline = perf_counter() + READY_SECONDS
+        while self.child.process.poll() is None and perf_counter() < deadline:
+            with suppress(OSError, HTTPException):
+                if self._request("GET", "/health", None, timeout=READY_SECONDS)[0] == HTTPStatus.OK:
+                    return
+            sleep(POLL_SECONDS)
+        raise self.child.failure("did not get ready")
+
+    def _request(self, method: str, path: str, body: str | None, timeout: float | None) -> tuple[int, str]:
+        with closing(HTTPConnection(HOST, self.port, timeout)) as connection:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, response.read().decode(errors="replace")
+
+
+class Peer:
+    """The programs in `folder`, on the CPU alone, with flash attention on. All else is at their defaults."""
+
+    def __init__(self, folder: Path, model: Path, threads: int) -> None:
+        self._bench, self._server = _find(folder, "llama-bench"), _find(folder, "llama-server")
+        self._flags = ["-m", model, "-t", threads, "-fa", "on", "-dev", "none"]
+        with spawn("llama-server", [self._server, "--version"], piped=False) as child:
+            if child.process.wait():
+                raise child.failure("does not run")
+            child.log.seek(0)
+            lines = child.log.read().decode(errors="replace").splitlines()
+        self.build = ", ".join(
+            line.removeprefix("version: ") for line in lines if line.startswith(("version", "built"))
+        )
+
+    def prefill_rate(self, tokens: int, warm_up: int) -> float:
+        """Tokens a second. llama-bench's own warm-up would be the whole prompt, however long."""
+        return self._rate("-p", f"{warm_up},{tokens}", "-n", 0, "--no-warmup")
+
+    def decode_rate(self, tokens: int, depth: int = 0) -> float:
+        """Tokens a second, after a prompt of `depth` tokens."""
+        return self._rate("-p", 0, "-n", tokens, "-d", depth)
+
+    @contextmanager
+    def serve(self, context: int, slots: int) -> Iterator[Server]:
+        port = _free_port()
+        command = [self._server, *self._flags, "-c", context, "-np", slots, "--host", HOST, "--port", port]
+        with spawn("llama-server", command, piped=False) as child:
+            server = Server(child, port)
+            server.wait_until_ready()
+            yield server
+
+    def launch(self, context: int, question: Question) -> Launch:
+        body: dict[str, Any] = {"max_tokens": 1, "temperature": 0}
+        if question.chat:
+            body["messages"] = [{"role": "user", "content": question.text}]
+            body["chat_template_kwargs"] = {"enable_thinking": False}
+        else:
+            body["prompt"] = question.text
+        start = perf_counter()
+        with self.serve(context, slots=1) as server:
+            answer = server.post("/v1/chat/completions" if question.chat else "/v1/completions", body)
+            return Launch(perf_counter() - start, server.child.peak_memory(), answer["usage"]["prompt_tokens"])
+
+    def _rate(self, *tests: object) -> float:
+        """The rate in the last of llama-bench's tests."""
+        with spawn("llama-bench", [self._bench, *self._flags, *tests, "-r", 1, "-o", "json"]) as child:
+            output = child.output.read()
+            if child.process.wait():
+                raise child.failure("failed")
+            with suppress(ValueError, LookupError, TypeError):
+                if (rate := float(json.loads(output)[-1]["avg_ts"])) > 0:
+                    return rate
+            raise child.failure("printed no speed")
+
+
+def _find(folder: Path, name: str) -> str:
+    if not (program := shutil.which(name, path=folder.absolute())):
+        raise OptionError(f"there is no program {name} in {folder}; give --against the bin folder of a llama.cpp build")
+    return program
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])

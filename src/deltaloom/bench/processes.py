@@ -1,0 +1,85 @@
+"""Child processes that end with the block that started them."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from deltaloom.errors import DeltaloomError
+
+LOG_LINES = 5  # Of a child that failed, in the message.
+
+# It watches its parent, so that not even a `kill -9` of the benchmark leaves a core burning.
+_SPIN = """
+import os
+parent = os.getppid()
+print(flush=True)
+while os.getppid() == parent:
+    sum(range(1_000_000))
+"""
+
+
+class ChildError(DeltaloomError):
+    """A program that the benchmark runs did not start, or did not give its result."""
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    log: IO[bytes]
+
+    @property
+    def output(self) -> IO[bytes]:
+        assert self.process.stdout
+        return self.process.stdout
+
+    def failure(self, what: str) -> ChildError:
+        """The error for a child that `what`, with the end of its log."""
+        status = self.process.poll()
+        self.log.seek(0)
+        lines = self.log.read().decode(errors="replace").strip().splitlines()[-LOG_LINES:]
+        exited = "" if status is None else f" (exit status {status})"
+        return ChildError("\n  ".join([f"{self.name} {what}{exited}", *lines]))
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that have been resident. Only Linux tells, and only while the process lives.
+
+        `ru_maxrss` will not do: a child's starts at the peak of its parent.
+        """
+        try:
+            found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.process.pid}/status").read_text())
+        except OSError:
+            return None
+        return int(found[1]) * 1024 if found else None
+
+
+@contextmanager
+def spawn(name: str, command: Sequence[object], *, piped: bool = True) -> Iterator[Child]:
+    """Starts a command, and kills it on leaving. Its stderr goes to the log, as does its stdout unless `piped`."""
+    with TemporaryFile("a+b") as log:
+        try:
+            stdout = subprocess.PIPE if piped else log
+            process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=stdout, stderr=log)
+        except OSError as error:
+            raise ChildError(f"cannot start {name}: {error.strerror or error}") from None
+        with process:
+            try:
+                yield Child(name, process, log)
+            finally:
+                process.kill()
+                process.wait()
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    """Keeps one core's worth of other work running."""
+    with spawn("the busy process", [sys.executable, "-c", _SPIN]) as child:
+        if not child.output.readline():
+            raise child.failure("did not start")
+        yield

@@ -1,0 +1,65 @@
+"""Runs workloads for their rounds, and gathers the report."""
+
+import platform
+import re
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from llvmlite.binding import get_host_cpu_name
+
+from deltaloom.bench.figures import Figure, summarize
+from deltaloom.bench.rig import Rig
+from deltaloom.bench.workloads import WORKLOADS
+from deltaloom.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    version: str
+    cpu: str
+    threads: int
+    peer_build: str | None
+    workloads: dict[str, list[Figure]]
+
+
+def run_workloads(rig: Rig, names: Sequence[str], rounds: int, tell: Callable[[str], object]) -> Report:
+    """`tell` gets a line before each round. No workload starts unless all of them can run."""
+    for name in names:
+        _check(rig, name)
+    figures = {name: _run(rig, name, rounds, tell) for name in dict.fromkeys(names)}
+    peer_build = rig.peer.build if rig.peer else None
+    return Report(rig.name, version("deltaloom"), _cpu_name(), rig.threads, peer_build, figures)
+
+
+def _check(rig: Rig, name: str) -> None:
+    if name not in WORKLOADS:
+        raise OptionError(f"there is no workload {name!r}; the workloads are {', '.join(WORKLOADS)}")
+    needed, most = WORKLOADS[name].context, rig.checkpoint.spec.max_context
+    if needed > most:
+        raise OptionError(f"{name} needs a context of {needed}, but {rig.name} has {most}; choose another --workload")
+    if needed > rig.longest:
+        raise OptionError(f"{name} needs a context of {needed}; raise --context, or choose another --workload")
+
+
+def _run(rig: Rig, name: str, rounds: int, tell: Callable[[str], object]) -> list[Figure]:
+    workload = WORKLOADS[name]
+    count = 1 if workload.steady else rounds
+    readings = []
+    with closing(workload.rounds(rig)) as each_round:
+        for number in range(1, count + 1):
+            tell(f"{name}: {'warm-up and ' * (number == 1)}round {number} of {count}")
+            readings += next(each_round)
+    return summarize(readings)
+
+
+def _cpu_name() -> str:
+    """With LLVM's name for the design, since a virtual machine's CPU may give no more than its maker."""
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            name = found[1].strip()
+    return f"{name} ({get_host_cpu_name()})"

@@ -1,0 +1,83 @@
+"""`deltaloom bench`: this machine's speeds, and llama.cpp's beside them."""
+
+import json
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deltaloom.cli.arguments import AsJson, Model, with_option_groups
+from deltaloom.cli.loading import load_model
+from deltaloom.cli.terminal import note, printable
+from deltaloom.options import EngineOptions
+
+if TYPE_CHECKING:
+    from deltaloom.bench.figures import Figure
+    from deltaloom.bench.runner import Report
+
+QUICK_WORKLOADS = ("prefill", "decode", "start")
+WORKLOAD_HELP = (
+    "prefill, decode and start by default. On request: long (a prompt of 8,192 tokens, and decode after it), memory "
+    "(the peak with that context full) and busy (decode beside another busy process). Repeatable."
+)
+ADVANTAGE_NOTE = "Medians. The advantage is the median of each round's ratio, and above 1 where deltaloom does better."
+
+
+@with_option_groups
+def bench(
+    model: Model,
+    *,
+    against: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also run the llama-bench and llama-server in this folder.")
+    ] = None,
+    workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=WORKLOAD_HELP)] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each workload, after a warm-up.")] = 3,
+    as_json: AsJson = False,
+    engine: EngineOptions,
+) -> None:
+    """Measure speed and memory, alone or against llama.cpp.
+
+    Both engines get the same file and threads, and take turns. Unless told otherwise, a workload gets one slot and
+    the context that it needs. Leave the machine idle meanwhile.
+    """
+    from deltaloom.bench.rig import Rig
+    from deltaloom.bench.runner import run_workloads
+
+    _unwind_when_killed()
+    report = run_workloads(Rig(model, engine, against, load_model), workload or QUICK_WORKLOADS, rounds, note)
+    print(json.dumps(asdict(report)) if as_json else printable(format_report(report)))
+
+
+def format_report(report: "Report") -> str:
+    compared = report.peer_build is not None
+    rows = [["", "", "", "deltaloom", "llama.cpp", "advantage", "range"]]
+    for name, figures in report.workloads.items():
+        rows += [["" if index else name, *_cells(figure)] for index, figure in enumerate(figures)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    layout = "  ".join(
+        f"{{:{side}{width}}}" for side, width in zip("<<<>>>>" if compared else "<<<>", widths, strict=False)
+    )
+    heading = f"{report.model} | {report.cpu} | threads: {report.threads} | deltaloom {report.version}"
+    table = "\n".join(layout.format(*row).rstrip() for row in rows)
+    if compared:
+        return f"{heading}\nllama.cpp {report.peer_build}\n\n{table}\n\n{ADVANTAGE_NOTE}"
+    return f"{heading}\n\n{table}"
+
+
+def _cells(figure: "Figure") -> list[str]:
+    digits = {"s": 2, "MiB": 0}.get(figure.unit, 1)
+    cells = [figure.name, figure.unit, f"{figure.ours:,.{digits}f}"]
+    if not (ratios := [each.ratio for each in figure.rounds if each.ratio is not None]):
+        return [*cells, "", "", ""]
+    spread = f"{min(ratios):.2f}-{max(ratios):.2f}" if len(ratios) > 1 else ""
+    return [*cells, f"{figure.peer:,.{digits}f}", f"{figure.ratio:.2f}x", spread]
+
+
+def _unwind_when_killed() -> None:
+    """By default these signals end Python on the spot, which would leave its children running."""
+    for name in "SIGTERM", "SIGHUP":
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -1,0 +1,59 @@
+"""A folder of programs that answer as llama.cpp's do, and log how they were called."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+OPENING = """
+import json, os, sys, time
+with open(os.path.join(os.path.dirname(sys.argv[0]), "calls"), "a") as calls:
+    print(json.dumps([os.getpid(), " ".join(sys.argv[1:])]), file=calls)
+if "--version" in sys.argv:
+    print("version: 1 (fake)", file=sys.stderr)
+    sys.exit()
+"""
+BENCH = 'print(json.dumps([{"avg_ts": 1.0}, {"avg_ts": 50.0}]))'
+SERVER = """
+from http.server import BaseHTTPRequestHandler
+from socketserver import TCPServer
+
+class Handler(BaseHTTPRequestHandler):
+    health = [503, 503, 200]
+
+    def do_GET(self):
+        self.send_response(self.health.pop(0))
+        self.end_headers()
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(503 if self.health else 200)
+        self.end_headers()
+        self.wfile.write(b'{"usage": {"prompt_tokens": 7}}')
+
+TCPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).serve_forever()
+"""
+
+
+@dataclass(frozen=True)
+class FakePeer:
+    folder: Path
+
+    def calls(self) -> list[str]:
+        return [arguments for _, arguments in self._log()]
+
+    def survivors(self) -> list[int]:
+        return [pid for pid, _ in self._log() if psutil.pid_exists(pid)]
+
+    def _log(self) -> list[tuple[int, str]]:
+        path = self.folder / "calls"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def fake_peer(folder: Path, bench: str = BENCH, server: str = SERVER) -> FakePeer:
+    for name, body in ("llama-bench", bench), ("llama-server", server):
+        (folder / name).write_text(f"#!{sys.executable} -S\n{OPENING}\n{body}\n")
+        (folder / name).chmod(0o755)
+    return FakePeer(folder)

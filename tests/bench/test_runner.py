@@ -1,0 +1,69 @@
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from deltaloom.bench import bandwidth, workloads
+from deltaloom.bench.rig import Rig
+from deltaloom.bench.runner import run_workloads
+from deltaloom.errors import OptionError
+from tests.bench.fake_peer import fake_peer
+
+
+@pytest.fixture(autouse=True)
+def small_workloads(monkeypatch):
+    monkeypatch.setattr(bandwidth, "THREAD_BYTES", 1 << 16)
+    for name, size in {"PROMPT": 8, "ANSWER": 2, "LONG_PROMPT": 16, "WARM_UP": 4}.items():
+        monkeypatch.setattr(workloads, name, size)
+
+
+def rig(against=None, **options):
+    return Rig("demo", {"device": "reference", **options}, against)
+
+
+def test_each_round_of_a_speed_has_a_figure_of_the_peer_beside_it(tmp_path):
+    fake = fake_peer(tmp_path)
+    report = run_workloads(rig(tmp_path), ["prefill", "decode", "long"], 2, print)
+    speeds = [figure for figures in report.workloads.values() for figure in figures if figure.unit == "tokens/s"]
+    assert [[each.peer for each in figure.rounds] for figure in speeds] == [[50, 50]] * 4
+    assert "-n 2 -d 16" in fake.calls()[-1]
+    assert report.peer_build == "1 (fake)"
+
+
+def test_decode_is_shown_as_a_share_of_the_bandwidth():
+    speed, limit, share, _ = run_workloads(rig(), ["decode"], 1, print).workloads["decode"]
+    assert share.ours / 100 == pytest.approx(speed.ours * share.details["bytes"] / (limit.ours * 1e9))
+
+
+def test_the_busy_process_is_gone_afterwards():
+    before = psutil.Process().children()
+    alone, beside, kept = run_workloads(rig(), ["busy"], 1, print).workloads["busy"]
+    assert kept.ours == pytest.approx(100 * beside.ours / alone.ours)
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's peak memory")
+def test_memory_is_measured_once_with_the_context_full():
+    (peak,) = run_workloads(rig(context=128), ["memory"], 3, print).workloads["memory"]
+    assert (len(peak.rounds), peak.details["prompt_tokens"]) == (1, 125)
+
+
+def test_nothing_runs_if_any_workload_cannot():
+    short = rig()
+    short.checkpoint = replace(short.checkpoint, spec=replace(short.checkpoint.spec, max_context=2048))
+    with pytest.raises(OptionError, match="long needs a context of 8257, but demo has 2048"):
+        run_workloads(short, ["decode", "long"], 1, pytest.fail)
+    with pytest.raises(OptionError, match="raise --context"):
+        run_workloads(rig(context=100), ["decode", "prefill"], 1, pytest.fail)
+    with pytest.raises(OptionError, match="the workloads are prefill, decode"):
+        run_workloads(rig(), ["decode", "fast"], 1, pytest.fail)
+
+
+def test_the_peer_must_be_there_and_able_to_run_the_same_weights(tmp_path, tiny_folder):
+    with pytest.raises(OptionError, match="no program llama-bench"):
+        rig(tmp_path)
+    with pytest.raises(OptionError, match="needs a GGUF file"):
+        Rig(str(tiny_folder), {}, tmp_path)
+    with pytest.raises(OptionError, match="drop --quant"):
+        rig(tmp_path, quant="q4")

@@ -1,13 +1,11 @@
 """Chooses a back end by name. Each is imported only when chosen."""
 
 from collections.abc import Mapping
-from typing import Literal
 
 from deltaloom.backends.program import Program, Progress, silent
 from deltaloom.formats.tensor import Tensor
+from deltaloom.options import Device
 from deltaloom.plan.plan import Plan
-
-Device = Literal["auto", "cpu", "reference"]
 
 
 def load_program(

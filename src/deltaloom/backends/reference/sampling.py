@@ -22,8 +22,8 @@ def sample(
             allowed = np.unpackbits(masks[row].view(np.uint8), count=len(scores), bitorder="little")
             scores[allowed == 0] = -np.inf
         temperature, top_p, min_p = levels
-        if temperature > 0:
-            weights = np.exp((scores.astype(np.float64) - scores.max()) / temperature)
+        if temperature > 0 and np.isfinite(scores.max()):
+            weights = np.nan_to_num(np.exp((scores.astype(np.float64) - scores.max()) / temperature))
             weights *= _kept(weights, counts[TOP_K], top_p, min_p)
             scores = weights / noise(counts[SEED_LOW], counts[SEED_HIGH], counts[POSITION], len(scores))
         tokens[row] = scores.argmax()

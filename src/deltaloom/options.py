@@ -14,6 +14,9 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin, get
 
 from deltaloom.errors import DeltaloomError
 
+Device = Literal["auto", "cpu", "reference"]
+Quant = Literal["q8", "q6", "q4"]
+
 # These keep an edited logit far inside float32, even after a frequency penalty for each token of a full context.
 LARGEST_PENALTY = 1000
 LARGEST_BIAS = 10_000
@@ -29,11 +32,11 @@ class Option:
 
 
 class EngineOptions(TypedDict, total=False):
-    device: Annotated[Literal["auto", "cpu", "reference"] | None, Option("Where to compute. Default: auto.")]
+    device: Annotated[Device | None, Option("Where to compute. Default: auto.")]
     threads: Annotated[int | None, Option("Compute threads. Default: the cores that this process may use.", 1, 1024)]
     context: Annotated[int | None, Option("The most tokens in one sequence. Default: what fits in memory.", 2)]
     slots: Annotated[int | None, Option("Sequences in one step. Default: what fits, up to 8; 1 for run.", 1, 256)]
-    quant: Annotated[Literal["q8", "q6", "q4"] | None, Option("Quantise float weights on load.")]
+    quant: Annotated[Quant | None, Option("Quantise float weights on load.")]
     chat_template: Annotated[Path | str | None, Option("A Jinja file to use in place of the model's template.")]
 
 

@@ -1,5 +1,6 @@
 """The loop that serves requests: schedule, run, commit."""
 
+import math
 import os
 import threading
 from collections.abc import Collection
@@ -14,7 +15,7 @@ from deltaloom.backends.step import Chunk, Outputs, run_step
 from deltaloom.engine.request import Outcome, Request, Timings, Usage
 from deltaloom.engine.sampler import Sampler
 from deltaloom.engine.scheduler import Lane, Scheduler, Share
-from deltaloom.errors import RequestError
+from deltaloom.errors import ModelError, RequestError
 from deltaloom.plan.inputs import Capacity
 
 
@@ -153,6 +154,8 @@ class Engine:
         if not share.outputs:
             return None
         token = results.tokens[first]
+        if not math.isfinite(results.logits[first, token]):
+            raise ModelError("the model's logits are not numbers, so its weights are damaged; fetch the file again")
         job.first_token = job.first_token or perf_counter()
         lane.tokens.append(token)
         job.sampler.accept(token)

@@ -10,10 +10,11 @@ from deltaloom.formats import gguf_model, gguf_tokenizer, hf_config, hf_model, h
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf_file import read_gguf
 from deltaloom.formats.locate import locate
-from deltaloom.formats.quantize import QUANTS, Quant, quantize_network
+from deltaloom.formats.quantize import QUANTS, quantize_network
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.formats.tokenizer import Tokenizer
+from deltaloom.options import Quant
 
 
 @dataclass(frozen=True)

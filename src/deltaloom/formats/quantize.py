@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,8 @@ from deltaloom.formats.blocks import ENCODERS
 from deltaloom.formats.dtypes import FLOAT_TYPES, Q4_K, Q5_0, Q6_K, Q8_0, DType
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
+from deltaloom.options import Quant
 
-Quant = Literal["q8", "q6", "q4"]
 QUANTS: tuple[Quant, ...] = get_args(Quant)
 
 _CHUNK_ELEMENTS = 1 << 17  # Small enough for an encoder's temporaries to stay in cache; smaller is mostly overhead.

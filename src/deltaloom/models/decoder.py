@@ -32,10 +32,11 @@ def build_plan(spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacit
             else:
                 mixed = _attention(net, spec, normed, angles)
             x = net(op.ADD, x=mixed, other=x)
+            if index == len(spec.layers) - 1:  # Nothing after this has a state, so rows with no output end here.
+                x = net(op.TAKE_ROWS, x=x)
             x = net(op.ADD, x=_mlp(net, _norm(net, spec, x, "post_attention_layernorm")), other=x)
-    x = _norm(net, spec, net(op.TAKE_ROWS, x=x), "norm")
     head = Weight("lm_head", (VOCAB, HIDDEN), alias_of="embed_tokens" if spec.tied_head else None)
-    logits = net(op.MATMUL, x=x, weight=head, output="logits")
+    logits = net(op.MATMUL, x=_norm(net, spec, x, "norm"), weight=head, output="logits")
     net(op.SAMPLE, logits=logits, output="sampled")
     return net.plan()
 

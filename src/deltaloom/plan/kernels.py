@@ -9,6 +9,7 @@ from deltaloom.plan.contract import Access, Backward, KernelSpec, Port, reads, w
 from deltaloom.plan.cost import Cost
 
 L2_NORM_EPS = 1e-6
+HALF_MAX = 65504.0  # Keys and values are clipped to it, as an infinity would spoil the rest of their sequence.
 
 
 def _free(_: Sizes) -> Cost:

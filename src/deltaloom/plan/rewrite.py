@@ -1,6 +1,6 @@
 """Replaces groups of steps by others: how a back end fuses."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,7 +16,10 @@ class Graph:
         self.plan = plan
         self.buffers = dict(plan.buffers)
         self._writers = {name: step for step in plan.steps for _, name in step.bound(Access.WRITE)}
-        self._readers = Counter(name for step in plan.steps for _, name in step.bound(Access.READ))
+        self.readers: dict[str, list[Step]] = defaultdict(list)
+        for step in plan.steps:
+            for _, name in step.bound(Access.READ):
+                self.readers[name].append(step)
 
     def source(self, step: Step | None, port: str, kernel: KernelSpec, readers: int | None = 1) -> Step | None:
         """The step that writes the activation at `port`, if it runs `kernel`. No step has no source, so lookups chain.
@@ -26,7 +29,7 @@ class Graph:
         if not step or self.buffers[name := step.bindings[port]].role is not Role.ACTIVATION:
             return None
         writer = self._writers[name]
-        return writer if writer.kernel is kernel and readers in (None, self._readers[name]) else None
+        return writer if writer.kernel is kernel and readers in (None, len(self.readers[name])) else None
 
     def declare(self, buffer: Buffer) -> str:
         self.buffers[buffer.name] = buffer

@@ -18,6 +18,7 @@ from numba.core.registry import cpu_target
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Compiled, Parameter, Variant, target_machine
 from deltaloom.backends.cpu.vector.bridge import link_routines
+from deltaloom.backends.cpu.vector.halves import half_conversions
 from deltaloom.backends.cpu.vector.values import F32, F64, I64, U8, Tile, View, emitting
 
 
@@ -31,17 +32,28 @@ def optimised_module(isa: Isa, variant: Variant) -> tuple[llvm.ModuleRef, list[P
         cpu_target.target_context.refresh()
         entry, parameters = _entry_point(variant)
     machine = target_machine(isa)
-    entry.triple, entry.data_layout = machine.triple, str(machine.target_data)
-    module = llvm.parse_assembly(str(entry))
+    module = _parsed(entry, machine)
     link_routines(module)
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != variant.symbol:
-            value.linkage = "internal"
+    _hide_all_but(module, variant.symbol)
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False  # Kernels do their own.
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
+    if isa.dot == "plain":  # Only code generation calls these, so the passes would have dropped them.
+        module.link_in(_parsed(half_conversions(), machine))
+        _hide_all_but(module, variant.symbol)
     return module, parameters
+
+
+def _parsed(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return llvm.parse_assembly(str(module))
+
+
+def _hide_all_but(module: llvm.ModuleRef, symbol: str) -> None:
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != symbol:
+            value.linkage = "internal"
 
 
 def _entry_point(variant: Variant) -> tuple[ir.Module, list[Parameter]]:

@@ -94,16 +94,26 @@ def _matmul(graph: Graph, step: Step) -> Sequence[Step] | None:
 
 
 def _quantize(isa: Isa, graph: Graph, step: Step) -> Sequence[Step] | None:
-    """Gives a quantised matrix its int8 input, which matrices that agree on its type share."""
-    if step.kernel is not fused.matmul() or not isinstance(panels := panels_of(isa, graph.plan.dtype(step)), Panels):
+    """Gives a quantised matrix its int8 input.
+
+    The first product of an input makes it in every type that the others take, so that all can share one stage.
+    """
+    if step.kernel is not fused.matmul():
         return None
-    x, dtype = graph.buffers[step.bindings["x"]], panels.activations
-    name = f"{x.name}.{dtype}"
-    product = _step(step, fused.matmul(dtype), {**step.bindings, "x": name})
-    if name in graph.buffers:
-        return [product]
-    graph.declare(Buffer(name, Role.ACTIVATION, dtype, (x.shape[0].aligned(isa.tile_rows), x.shape[1]), x.layer))
-    bindings, eps = {"x": x.name, "y": name}, 0.0
+    x = graph.buffers[step.bindings["x"]]
+    products = [
+        other for other in graph.readers[x.name] if other.kernel is step.kernel and other.bindings["x"] == x.name
+    ]
+    layouts = {product: panels_of(isa, graph.plan.dtype(product)) for product in products}
+    types = {product: panels.activations for product, panels in layouts.items() if isinstance(panels, Panels)}
+    source, eps = {"x": x.name}, 0.0
     if (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) and graph.plan.variables(norm)["groups"] == 1:
-        bindings, eps = bindings | {"x": norm.bindings["x"], "norm": norm.bindings["weight"]}, norm.params["eps"]
-    return [replace(step, kernel=fused.quantize(dtype), bindings=bindings, params={"eps": eps}), product]
+        source, eps = {"x": norm.bindings["x"], "norm": norm.bindings["weight"]}, norm.params["eps"]
+    steps = []
+    for dtype in dict.fromkeys(types.values()) if step is products[0] else ():
+        shape = x.shape[0].aligned(isa.tile_rows), x.shape[1]
+        y = graph.declare(Buffer(f"{x.name}.{dtype}", Role.ACTIVATION, dtype, shape, x.layer))
+        steps.append(replace(step, kernel=fused.quantize(dtype), bindings=source | {"y": y}, params={"eps": eps}))
+    if step in types:
+        step = _step(step, fused.matmul(types[step]), {**step.bindings, "x": f"{x.name}.{types[step]}"})
+    return [*steps, step]

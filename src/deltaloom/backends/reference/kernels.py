@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.inputs import PAGE_TOKENS
-from deltaloom.plan.kernels import L2_NORM_EPS
+from deltaloom.plan.kernels import HALF_MAX, L2_NORM_EPS
 
 Floats = NDArray[np.floating]
 Ints = NDArray[np.int32]
@@ -89,7 +89,7 @@ def attention(
 ) -> Floats:
     kv_heads, dim = keys.shape[2:]
     places = page_table[row_sequences, positions // PAGE_TOKENS], positions % PAGE_TOKENS
-    keys[places], values[places] = _heads(k, dim), _heads(v, dim)
+    keys[places], values[places] = (_heads(x, dim).clip(-HALF_MAX, HALF_MAX) for x in (k, v))
     rows = []
     for query, position, sequence in zip(q, positions, row_sequences, strict=True):
         seen = np.arange(position + 1)

@@ -18,7 +18,7 @@ from deltaloom.backends.cpu.panels import FloatTiling
 from deltaloom.backends.cpu.tiling import SEGMENT, WIDTH
 from deltaloom.backends.cpu.vector.bridge import routine
 from deltaloom.backends.cpu.vector.maths import exp, sigmoid
-from deltaloom.backends.cpu.vector.threads import atomic_load, atomic_swap, relax
+from deltaloom.backends.cpu.vector.threads import atomic_swap, await_value
 from deltaloom.backends.cpu.vector.tiles import clip, convert, fma, full, iota, largest, maximum, sqrt, total, where
 from deltaloom.backends.cpu.vector.values import F32, I64, View
 from deltaloom.backends.cpu.vector.views import (
@@ -38,9 +38,9 @@ from deltaloom.backends.cpu.vector.views import (
     typed,
 )
 from deltaloom.plan.inputs import PAGE_TOKENS
+from deltaloom.plan.kernels import HALF_MAX
 
 PEAK, MASS = range(2)  # Of a softmax so far: its largest score, and the sum of exp(score - peak).
-HALF_MAX = 65504.0  # An infinity in a page would spoil every later token of the sequence.
 
 
 @routine
@@ -119,8 +119,7 @@ def attend(
             _mix(tiling, scores, values[kv_head], pages, count, dim, mixed)
 
             turn = typed(turns[row, first_head], I64)
-            while atomic_load(turn, 0) != segment:
-                relax()
+            await_value(turn, 0, segment)
             for head in range(first_head, first_head + tiling.rows):
                 out, own = y[row] + head * dim, head - first_head
                 _merge(mixed[own], own_softmax[own], out, softmax[row, head], dim, segment == 0)

@@ -23,6 +23,7 @@ from deltaloom.backends.cpu.tiling import (
 )
 from deltaloom.backends.cpu.vector.bridge import routine
 from deltaloom.backends.cpu.vector.threads import (
+    SPINS,
     acquire,
     address_of,
     atomic_add,
@@ -42,7 +43,6 @@ from deltaloom.backends.cpu.vector.views import Bytes, Longs, Longs2, rows_of
 UNCLAIMED = 2**31 - 1
 ONE_AT_A_TIME = 2**31
 FINISHED = -(2**32)  # The ticket between runs.
-SPINS = 4000  # About 100 us: longer than a stage's stragglers in decode, and far shorter than a time slice.
 
 
 @routine

@@ -14,7 +14,7 @@ from deltaloom.backends.cpu.vector.tiles import fma, full
 from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, U32, Element, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import load, prefetch, typed
 
-PREFETCH_BYTES = 2048  # Covers the latency of memory at one core's bandwidth. Tuned on Zen 3.
+PREFETCH_BYTES = 5120  # Past a whole record, whose scales lie at its end, and the latency of memory. Tuned on Zen 3.
 FLOAT_STEPS = 4  # Columns in one turn of the float loop.
 
 
@@ -47,6 +47,10 @@ def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -
     if not panels.unpacked:
         share = -(-panels.record_bytes // panels.spans)
         prefetch(record, span * share + PREFETCH_BYTES, share)
+    else:
+        for row in range(tiling.rows):
+            prefetch(x[row + tiling.rows], span * (panels.activations.block_bytes // panels.spans))
+
     element, run = partial_element(isa, coding.bits), min(coding.group // 4, longest_run(isa, coding.bits, coding.zero))
     for first in range(0, records.STEPS, run):
         group = span * (SPAN // coding.group) + 4 * first // coding.group

@@ -6,10 +6,11 @@ from deltaloom.backends.cpu.panels import SPAN, Panels
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.dot import dot4, partial_element
 from deltaloom.backends.cpu.vector.maths import ROUNDER
-from deltaloom.backends.cpu.vector.tiles import fma, full, largest, magnitude, maximum, split, total, where
+from deltaloom.backends.cpu.vector.tiles import fma, full, largest, maximum, split, total, where
 from deltaloom.backends.cpu.vector.values import F32, I8, I16, I32, U32, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import Bytes, Bytes2, Floats, Floats2, load, present, store, typed
 
+MAGNITUDE = 0x7FFFFFFF  # As integers, magnitudes keep their order and NaN is the largest, so it reaches the product.
 TINY = 1e-30  # A block this small is taken as zero, since its inverse would overflow.
 
 
@@ -25,16 +26,17 @@ def quantize(
             rms_norm_row(x[row], norm, values, width, eps)
         for block in range(width // panels.dtype.block):
             floats, record = values + block * panels.dtype.block, y[row] + block * panels.activations.block_bytes
-            peaks = full(0, SPAN)
+            peaks = full(0, SPAN, 1, I32)
             for span in range(panels.spans):
-                peaks = maximum(peaks, magnitude(load(floats, span * SPAN, SPAN)))
-            inverse = _write_unit(panels, largest(peaks), record)
+                peaks = maximum(peaks, load(typed(floats, I32), span * SPAN, SPAN) & MAGNITUDE)
+            inverse = _write_unit(panels, peaks, record)
             for span in range(panels.spans):
                 _write_span(panels, load(floats, span * SPAN, SPAN), inverse, record, span)
 
 
 @inline
-def _write_unit(panels: Panels, peak: Tile, record: View) -> Tile:
+def _write_unit(panels: Panels, peaks: Tile, record: View) -> Tile:
+    peak = largest(peaks).bits(F32)
     typed(record + panels.dtype.block, F32)[0] = peak / 127
     return where(peak > TINY, 127 / peak, 0)
 

@@ -143,7 +143,7 @@ def _mass_above(weights: View, end: int, level: float) -> tuple[Number, Number, 
         values = load(weights, at, WIDTH)
         above += where(values > level, values, 0)
         everything += values
-        least = maximum(where(values > level, -values, DROPPED), least)
+        least = maximum(least, where(values > level, -values, DROPPED))
     return total(above), total(everything), -largest(least)
 
 

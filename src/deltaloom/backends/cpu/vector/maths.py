@@ -8,7 +8,8 @@ from deltaloom.backends.cpu.vector.values import F32, F64, I32, Operand, Tile
 
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits of a float.
 _LN2_HIGH = 355 / 512  # Few bits, so that its product with an exponent is exact.
-_EXP_RANGE = -87.0, 88.0  # Where the result is a normal number.
+_EXPONENT_BIAS = 127
+_EXP_RANGE = -87.0, 89.0  # Below, the result would be denormal. At the top it is already infinite.
 
 
 def _polynomial(x: Tile, coefficients: list[float]) -> Tile:
@@ -20,14 +21,14 @@ def _polynomial(x: Tile, coefficients: list[float]) -> Tile:
 
 @inline
 def exp(x: Tile) -> Tile:
-    """Exactly 1 at 0, and exactly 0 far below it."""
+    """Exactly 1 at 0, exactly 0 far below it, and NaN for NaN."""
     low, high = _EXP_RANGE
     capped = minimum(x, high)
-    shifted = fma(capped, 1 / math.log(2), ROUNDER)
-    exponent = shifted - ROUNDER
+    shifted = fma(capped, 1 / math.log(2), ROUNDER + _EXPONENT_BIAS)
+    exponent = shifted - (ROUNDER + _EXPONENT_BIAS)
     rest = fma(exponent, _LN2_HIGH - math.log(2), fma(exponent, -_LN2_HIGH, capped))
     series = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
-    return where(x < low, 0, (series.bits(I32) + (shifted.bits(I32) << 23)).bits(F32))
+    return where(x < low, 0, series * (shifted.bits(I32) << 23).bits(F32))
 
 
 @inline

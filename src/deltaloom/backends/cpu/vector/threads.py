@@ -1,10 +1,11 @@
 """Atomics, waiting, and a thread's floating-point mode."""
 
 import platform
+import sys
 
 from llvmlite import ir
 
-from deltaloom.backends.cpu.vector.bridge import inline
+from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.values import (
     BOOL,
     I32,
@@ -19,6 +20,8 @@ from deltaloom.backends.cpu.vector.values import (
     builder,
     call,
 )
+
+SPINS = 4000  # About 100 us: longer than a stage's stragglers in decode, and far shorter than a time slice.
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -55,6 +58,24 @@ def atomic_replace(words: View, at: Index, expected: Index, value: Index) -> Num
 def relax() -> None:
     """One turn of a spin loop."""
     builder().asm(ir.FunctionType(ir.VoidType(), []), "pause" if _X86 else "isb" if _ARM else "", "", [], True)
+
+
+@inline
+def nap() -> None:
+    """Sleeps for as short a time as the system offers."""
+    call("Sleep" if sys.platform == "win32" else "usleep", ir.VoidType(), I32.llvm()(1))
+
+
+@routine
+def await_value(words: View, at: int, value: int) -> None:
+    """Waits for another thread to store a value. If that is slow to come, the thread may be waiting for our core."""
+    spins = 0
+    while atomic_load(words, at) != value:
+        spins += 1
+        if spins < SPINS:
+            relax()
+        else:
+            nap()
 
 
 @inline

@@ -73,13 +73,13 @@ def where(condition: Tile, a: Operand, b: Operand) -> Tile:
 
 @inline
 def maximum(a: Tile, b: Operand) -> Tile:
-    """The larger of each pair, and `b` where either is NaN."""
-    return where(a > b, a, b)
+    """The larger of each pair, and `a` where either is NaN."""
+    return where(a < b, b, a)
 
 
 @inline
 def minimum(a: Tile, b: Operand) -> Tile:
-    return where(a < b, a, b)
+    return where(a > b, b, a)
 
 
 @inline

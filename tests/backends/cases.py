@@ -1,0 +1,298 @@
+"""Small plans at awkward sizes: each kernel alone, and the chains of kernels that a back end may fuse."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.backends.step import Chunk, Draw
+from deltaloom.formats import dtypes
+from deltaloom.formats.dtypes import BF16, F16, F32, FLOAT_TYPES, WEIGHT_TYPES, DType
+from deltaloom.formats.quantize import quantize
+from deltaloom.formats.tensor import Tensor
+from deltaloom.plan import kernels as op
+from deltaloom.plan.buffers import Buffer
+from deltaloom.plan.builder import State
+from deltaloom.plan.contract import KernelSpec
+from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS
+from tests.backends.harness import Batch, Net, fixed, single_chunks
+
+BLOCK_TYPES = tuple(dtype for dtype in WEIGHT_TYPES if dtype not in FLOAT_TYPES)
+# The bytes of a block that hold its f16 units, where they are not the first two.
+UNIT_BYTES = {dtypes.Q4_K: slice(0, 4), dtypes.Q5_K: slice(0, 4), dtypes.Q6_K: slice(208, 210)}
+SCALE_BYTES = {dtypes.Q4_K: slice(4, 16), dtypes.Q5_K: slice(4, 16), dtypes.Q6_K: slice(192, 208)}
+VOCAB = 77
+FEW_ROWS = single_chunks(1, 7, 2)
+EVERY_TILE = single_chunks(*range(1, 15), 25, 67)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`tolerance` is relative to a result's largest value."""
+
+    name: str
+    batches: list[Batch]
+    build: Callable[[Net], object]
+    tolerance: float = 3e-6
+
+    def net(self, *, exposed: bool = False) -> Net:
+        net = Net(self.batches, VOCAB, exposed=exposed)
+        self.build(net)
+        return net
+
+
+def ragged(*sequences: tuple[int, ...]) -> list[Batch]:
+    """Each sequence is its first position, then its rows in each step. Slots, pages and batch order are shuffled."""
+    random = np.random.default_rng(1)
+    slots = random.permutation(len(sequences) + 1).tolist()
+    page_counts = [-(-sum(sequence) // PAGE_TOKENS) for sequence in sequences]
+    pages = np.split(random.permutation(sum(page_counts) + 2), np.cumsum(page_counts))
+    batches = []
+    for step in range(1, len(sequences[0])):
+        batch = []
+        for index in random.permutation(len(sequences)):
+            if rows := sequences[index][step]:
+                tokens, draws = random.integers(VOCAB, size=rows).tolist(), [Draw()] * min(rows, index % 3)
+                batch.append(Chunk(slots[index], sum(sequences[index][:step]), tokens, pages[index].tolist(), draws))
+        batches.append(batch)
+    return batches
+
+
+# Chunks shorter than a conv window and longer than a run of the delta rule, from position 0 and resumed.
+RECURRENT = ragged((0, 1, 1, 2), (0, 33, 0, 70), (5, 2, 32, 1), (0, 0, 3, 0), (1, 1, 0, 0))
+# Chunks that start on, end on and straddle the edges of pages and of attention's segments.
+PAGED = ragged((0, 1, 2, 0), (0, 63, 1, 1), (250, 5, 1, 1), (511, 3, 0, 1), (760, 21, 0, 1))
+
+
+def stored(dtype: DType, shape: tuple[int, int], data: NDArray) -> Tensor:
+    rows = np.ascontiguousarray(data).view(np.uint8).reshape(shape[0], -1)
+    return Tensor("matrix", dtype, shape, lambda start, stop: rows[start:stop])
+
+
+def encoded(values: NDArray[np.float32], dtype: DType) -> Tensor:
+    if dtype in FLOAT_TYPES:
+        halves = (values.view(np.uint32) >> 16).astype(np.uint16)
+        return stored(dtype, values.shape, {F32: values, F16: values.astype(np.float16), BF16: halves}[dtype])
+    return stored(dtype, values.shape, quantize(Tensor.of("matrix", values), dtype).read(0, len(values)))
+
+
+def seeded_matrix(net: Net, dtype: DType, width: int, depth: int) -> Tensor:
+    return encoded(net.normal(width, depth, scale=depth**-0.5), dtype)
+
+
+def random_blocks(net: Net, dtype: DType, width: int, depth: int) -> Tensor:
+    """Codes and scales that no encoder would choose. Units are finite, of either sign, and some are subnormal."""
+    blocks = net.random.integers(256, size=(width, depth // dtype.block, dtype.block_bytes), dtype=np.uint8)
+    units = blocks[..., UNIT_BYTES.get(dtype, slice(2))].view(np.float16)
+    units[:] = net.normal(*units.shape, scale=2e-4)
+    return stored(dtype, (width, depth), blocks)
+
+
+def exact_activations(net: Net, dtype: DType, depth: int) -> NDArray[np.float32]:
+    """Rows that lose nothing as int8 blocks, with a scale for each block. One block is all zeros."""
+    if dtype in FLOAT_TYPES:
+        return net.normal(net.rows, depth)
+    codes = net.random.integers(-126, 127, size=(net.rows, depth // dtype.block, dtype.block))
+    peaks = net.random.integers(dtype.block, size=(*codes.shape[:2], 1))
+    np.put_along_axis(codes, peaks, net.random.choice([-127, 127], peaks.shape), axis=2)
+    codes[-1, 0] = 0
+    return (codes * 2.0 ** net.random.integers(-8, -4, size=peaks.shape)).reshape(net.rows, depth).astype(np.float32)
+
+
+def boundary_state(net: Net, name: str, *shape: int) -> State:
+    """NaN, but in the slots whose sequence is resumed."""
+    initial = np.full((net.capacity.slots, *shape), np.nan, np.float32)
+    for chunk in first_chunks(net):
+        if chunk.position:
+            initial[chunk.slot] = net.normal(*shape)
+    return net.state(name, initial)
+
+
+def paged_state(net: Net, name: str, *shape: int) -> State:
+    """NaN, but for the tokens before each sequence's first chunk."""
+    initial = np.full((net.capacity.pages, PAGE_TOKENS, *shape), np.nan, np.float16)
+    for chunk in first_chunks(net):
+        page, token = np.divmod(np.arange(chunk.position), PAGE_TOKENS)
+        initial[np.array(chunk.pages)[page], token] = net.normal(chunk.position, *shape)
+    return net.state(name, initial)
+
+
+def first_chunks(net: Net) -> list[Chunk]:
+    return list({chunk.slot: chunk for batch in reversed(net.batches) for chunk in batch}.values())
+
+
+def embed(net: Net, dtype: DType, matrix: Callable[..., Tensor]) -> None:
+    net(op.EMBED, "y", table=net.weight(matrix(net, dtype, VOCAB, 3 * max(dtype.block, 7))))
+
+
+def matmul(net: Net, dtype: DType, matrix: Callable[..., Tensor], width: int, depth: int) -> None:
+    x = net.input(exact_activations(net, dtype, depth))
+    net(op.MATMUL, "y", x=x, weight=net.weight(matrix(net, dtype, width, depth)))
+
+
+def extreme_matmul(net: Net, dtype: DType) -> None:
+    """The largest codes, scales and activations of each sign together: a sum that is too narrow overflows here."""
+    fills, depth = list(product([0x00, 0x7F, 0x80, 0xFF], [0x7F, 0x80, 0xFF])), 512
+    blocks = np.empty((len(fills), depth // dtype.block, dtype.block_bytes), np.uint8)
+    for row, (codes, scales) in zip(blocks, fills, strict=True):
+        row[:] = codes
+        row[:, SCALE_BYTES.get(dtype, slice(0))] = scales
+        row[:, UNIT_BYTES.get(dtype, slice(2))].view(np.float16)[:] = 1
+    signs = [sign * (-1) ** (np.arange(depth) // run) for run in (depth, 1, 2, 16) for sign in (1, -1)]
+    x = net.input(np.resize(127 * np.array(signs, np.float32), (net.rows, depth)))
+    net(op.MATMUL, "y", x=x, weight=net.weight(stored(dtype, (len(fills), depth), blocks)))
+
+
+def take_rows(net: Net) -> None:
+    net(op.TAKE_ROWS, "y", x=net.input(37))
+
+
+def slice_columns(net: Net, groups: int, period: int, offset: int, dim: int) -> None:
+    net(op.SLICE, "y", x=net.input(groups * period), period=period, offset=offset, dim=dim, width=fixed(groups * dim))
+
+
+def combine(net: Net, kernel: KernelSpec, width: int) -> None:
+    net(kernel, "y", x=net.input(width), other=net.input(net.normal(net.rows, width, scale=4)))
+
+
+def sigmoid(net: Net) -> None:
+    net(op.SIGMOID, "y", x=net.input(net.normal(net.rows, 19, scale=4)))
+
+
+def log_decay(net: Net, width: int, output: str | None = "y") -> Buffer:
+    rate, bias = net.weight(-np.exp(net.normal(width) - 2)), net.weight(net.normal(width))
+    return net(op.LOG_DECAY, output, x=net.input(width), rate=rate, bias=bias)
+
+
+def fading_rows(net: Net, width: int) -> Buffer:
+    """From rows that dwarf a norm's epsilon, through rows that it dominates, to zeros."""
+    sizes = np.append(np.geomspace(100, 1e-5, net.rows - 1, dtype=np.float32), np.float32(0))
+    return net.input(net.normal(net.rows, width) * sizes[:, None])
+
+
+def normed(net: Net, x: Buffer, dim: int, output: str | None = None) -> Buffer:
+    return net(op.RMS_NORM, output, x=x, weight=net.weight(1 + net.normal(dim, scale=0.3)), eps=1e-3)
+
+
+def rms_norm(net: Net, groups: int, dim: int) -> None:
+    normed(net, fading_rows(net, groups * dim), dim, "y")
+
+
+def l2_norm(net: Net, groups: int, dim: int) -> None:
+    net(op.L2_NORM, "y", x=fading_rows(net, groups * dim), dim=dim, scale=0.3)
+
+
+def rope_angles(net: Net) -> None:
+    net(op.ROPE_ANGLES, "y", frequencies=net.weight(np.geomspace(1, 1e-7, 19)), width=fixed(38))
+
+
+def rope(net: Net, groups: int, dim: int, pairs: int) -> None:
+    net(op.ROPE, "y", x=net.input(groups * dim), angles=net.input(2 * pairs), dim=dim)
+
+
+def attention(net: Net, kv_heads: int, group: int, dim: int, sharpness: float = 2, output: str | None = "y") -> Buffer:
+    q = net.input(net.normal(net.rows, kv_heads * group * dim, scale=sharpness))
+    pages = {name: paged_state(net, name, kv_heads, dim) for name in ("keys", "values")}
+    return net(op.ATTENTION, output, q=q, k=net.input(kv_heads * dim), v=net.input(kv_heads * dim), **pages)
+
+
+def causal_conv(net: Net, channels: int, taps: int, output: str | None = "y") -> Buffer:
+    weight, window = net.weight(net.normal(channels, taps)), boundary_state(net, "window", taps - 1, channels)
+    return net(op.CAUSAL_CONV, output, x=net.input(channels), weight=weight, window=window)
+
+
+def delta_rule(net: Net, key_heads: int, value_heads: int, key_dim: int, value_dim: int, tiled: int) -> None:
+    q, k = (net.input(net.normal(net.rows, key_heads * key_dim, scale=key_dim**-0.5)) for _ in "qk")
+    decay, beta = net.random.random((2, net.rows, value_heads), np.float32)
+    gates = {"log_decay": net.input(-0.2 * decay), "beta": net.input(beta)}
+    state = boundary_state(net, "state", value_heads, key_dim, value_dim)
+    net(op.DELTA_RULE, "y", q=q, k=k, v=net.input(value_heads * value_dim), **gates, state=state, tiled=tiled)
+
+
+def sample(net: Net) -> None:
+    net(op.SAMPLE, "y", logits=net.input(VOCAB, OUTPUTS))
+
+
+def gated_delta_net(
+    net: Net, key_heads: int, value_heads: int, key_dim: int, value_dim: int, tiled: int, taps: int
+) -> None:
+    keys, values = key_heads * key_dim, value_heads * value_dim
+    x = causal_conv(net, channels := 2 * keys + values, taps, None)
+    q, k, v = (
+        net(op.SLICE, x=x, period=channels, offset=offset, dim=dim, width=fixed(dim))
+        for offset, dim in [(0, keys), (keys, keys), (2 * keys, values)]
+    )
+    q, k = net(op.L2_NORM, x=q, dim=key_dim, scale=key_dim**-0.5), net(op.L2_NORM, x=k, dim=key_dim, scale=0.9)
+    gates = {"log_decay": log_decay(net, value_heads, None), "beta": net(op.SIGMOID, x=net.input(value_heads))}
+    state = boundary_state(net, "state", value_heads, key_dim, value_dim)
+    y = net(op.DELTA_RULE, q=q, k=k, v=v, **gates, state=state, tiled=tiled)
+    net(op.SILU_GATE, "y", x=normed(net, y, value_dim), other=net.input(values))
+
+
+def second_halves(net: Net, heads: int, dim: int) -> Buffer:
+    return net(op.SLICE, x=net.input(2 * heads * dim), period=2 * dim, offset=dim, dim=dim, width=fixed(heads * dim))
+
+
+def head_rope(net: Net, sliced: bool, norm: bool) -> None:
+    x = second_halves(net, 3, 48) if sliced else net.input(3 * 48)
+    net(op.ROPE, "y", x=normed(net, x, 48) if norm else x, angles=net.input(20), dim=48)
+
+
+def gated_attention(net: Net, sliced: bool) -> None:
+    gate = second_halves(net, 6, 32) if sliced else net.input(6 * 32)
+    net(op.SIGMOID_GATE, "y", x=attention(net, 2, 3, 32, output=None), other=gate)
+
+
+def matmul_then(net: Net, dtype: DType, kernel: KernelSpec) -> None:
+    x, weight = net.input(exact_activations(net, dtype, 1280)), net.weight(seeded_matrix(net, dtype, 45, 1280))
+    net(kernel, "y", x=net(op.MATMUL, x=x, weight=weight), other=net.input(45))
+
+
+def norm_then_matmuls(net: Net) -> None:
+    x = normed(net, net.input(512), 512)
+    for dtype in WEIGHT_TYPES:
+        net(op.MATMUL, f"y.{dtype}", x=x, weight=net.weight(seeded_matrix(net, dtype, 21, 512)))
+
+
+def case(build: Callable[..., object], batches: list[Batch], *arguments: object, tolerance: float = 3e-6) -> Case:
+    name = "-".join(getattr(part, "__name__", str(part)) for part in (build, *arguments))
+    return Case(name, batches, lambda net: build(net, *arguments), tolerance)
+
+
+MATRICES = [*product(WEIGHT_TYPES, [seeded_matrix]), *product(BLOCK_TYPES, [random_blocks])]
+GDN_HEADS = [(1, 1, 16, 32, 0), (2, 6, 48, 96, 0), (2, 6, 48, 96, 1), (3, 6, 128, 64, 0), (3, 6, 128, 64, 1)]
+
+SINGLE_KERNELS = [
+    *(case(embed, ragged((0, 1, 400)), dtype, matrix) for dtype, matrix in MATRICES),
+    *(case(matmul, EVERY_TILE, dtype, matrix, 37, 3 * max(dtype.block, 13)) for dtype, matrix in MATRICES),
+    *(case(matmul, single_chunks(2, 19), dtype, seeded_matrix, 1, dtype.block) for dtype in WEIGHT_TYPES),
+    # Over two slabs deep, and tall enough for one thread to take several groups of panels at once.
+    *(case(matmul, single_chunks(3, 17), dtype, random_blocks, 715, 2304) for dtype in BLOCK_TYPES),
+    *(case(matmul, single_chunks(3, 17), dtype, seeded_matrix, 131, 2307) for dtype in FLOAT_TYPES),
+    *(case(extreme_matmul, single_chunks(8, 16), dtype) for dtype in BLOCK_TYPES),
+    case(take_rows, [*RECURRENT, *single_chunks(3)]),
+    *(case(slice_columns, FEW_ROWS, *sizes) for sizes in [(1, 50, 13, 37), (3, 64, 32, 32), (5, 7, 2, 3)]),
+    *(case(combine, FEW_ROWS, *pair) for pair in product([op.ADD, op.SILU_GATE, op.SIGMOID_GATE], [1, 32, 53])),
+    case(sigmoid, FEW_ROWS),
+    case(log_decay, FEW_ROWS, 19),
+    *(case(norm, FEW_ROWS, *sizes) for norm in (rms_norm, l2_norm) for sizes in [(1, 16), (3, 48), (1, 2576)]),
+    case(rope_angles, ragged((0, 3, 1), (262_100, 44, 0), (4095, 1, 1))),
+    *(case(rope, FEW_ROWS, *sizes) for sizes in [(1, 16, 1), (3, 48, 19), (2, 64, 32), (2, 256, 32)]),
+    *(case(attention, PAGED, 2, group, 32) for group in range(1, 9)),
+    *(case(attention, PAGED, *sizes) for sizes in [(3, 2, 96), (1, 4, 256)]),
+    case(attention, PAGED, 1, 2, 64, 100, tolerance=2e-4),  # Scores in the hundreds, whose rounding is magnified.
+    *(case(causal_conv, RECURRENT, *sizes) for sizes in [(16, 1), (16, 2), (80, 4), (48, 7)]),
+    *(case(delta_rule, RECURRENT, *sizes) for sizes in [*GDN_HEADS, (2, 4, 7, 32, 1)]),
+    case(sample, RECURRENT),
+]
+
+CHAINS = [
+    *(case(gated_delta_net, RECURRENT, *sizes, 4, tolerance=1e-5) for sizes in GDN_HEADS),
+    case(gated_delta_net, RECURRENT, 2, 2, 32, 32, 0, 2, tolerance=1e-5),
+    *(case(head_rope, FEW_ROWS, *options) for options in [(True, True), (True, False), (False, True)]),
+    *(case(gated_attention, PAGED, sliced) for sliced in (True, False)),
+    *(case(matmul_then, single_chunks(1, 7, 15), *pair) for pair in product(WEIGHT_TYPES, [op.ADD, op.SILU_GATE])),
+    case(norm_then_matmuls, single_chunks(1, 7, 15), tolerance=0.02),  # A norm's result is not exact in int8.
+]

@@ -1,0 +1,147 @@
+"""Builds small plans with their data, and runs them on any back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.backends.cpu.isa import host_isa
+from deltaloom.backends.cpu.program import CpuProgram
+from deltaloom.backends.program import Program
+from deltaloom.backends.reference.program import ReferenceProgram
+from deltaloom.backends.step import Chunk, write_batch
+from deltaloom.formats.dtypes import F32
+from deltaloom.formats.tensor import Tensor
+from deltaloom.plan.buffers import Buffer, Dim, Role
+from deltaloom.plan.builder import Builder, State, Weight
+from deltaloom.plan.contract import KernelSpec
+from deltaloom.plan.inputs import PAGE_TOKENS, ROWS, Capacity
+from deltaloom.plan.plan import Plan
+
+Backend = Callable[..., Program]  # Takes a plan, its tensors and, optionally, a number of threads.
+Batch = Sequence[Chunk]
+Results = dict[str, NDArray[Any]]
+
+# The last has the tiles, zero points and 32-bit sums of AVX-512 VNNI in portable IR, so any processor can check them.
+ISAS = {
+    "host": host_isa(),
+    "plain": replace(host_isa(), dot="plain", lanes=4, tile_rows=4, signed_bytes=True),
+    "emulated-vnni": replace(host_isa(), dot="plain", lanes=16, tile_rows=6, signed_bytes=False),
+}
+
+
+def reference(plan: Plan, tensors: Mapping[str, Tensor], threads: int = 1) -> Program:
+    return ReferenceProgram(plan, tensors)
+
+
+def on_cpu(isa: str) -> Backend:
+    return lambda plan, tensors, threads=2: CpuProgram(plan, tensors, threads, isa=ISAS[isa])
+
+
+# Every entry is held to the reference by the whole suite.
+BACKENDS: dict[str, Backend] = {f"cpu-{isa}": on_cpu(isa) for isa in ISAS}
+
+
+def fixed(size: int) -> Dim:
+    return Dim("one") * size
+
+
+def single_chunks(*row_counts: int) -> list[Batch]:
+    """A step for each count, for kernels that have no state."""
+    return [[Chunk(0, 0, [0] * rows, range(-(-rows // PAGE_TOKENS)))] for rows in row_counts]
+
+
+class Net:
+    """A plan under construction, with its seeded data and the batches to run it on.
+
+    With `exposed`, every step's result is an output, which leaves a back end nothing to fuse.
+    """
+
+    def __init__(self, batches: Sequence[Batch], vocab: int = 1, *, exposed: bool = False) -> None:
+        chunks = [chunk for batch in batches for chunk in batch]
+        row_counts = [sum(len(chunk.tokens) for chunk in batch) for batch in batches]
+        self.capacity = Capacity(
+            context=max(chunk.position + len(chunk.tokens) for chunk in chunks),
+            slots=max(chunk.slot for chunk in chunks) + 2,
+            pages=max(page for chunk in chunks for page in chunk.pages) + 2,
+            rows=max(row_counts) + 1,
+            outputs=max(sum(len(chunk.draws) for chunk in batch) for batch in batches) + 1,
+        )
+        self.batches, self.rows = batches, sum(row_counts)
+        self.random = np.random.default_rng(0)
+        self._tensors: dict[str, Tensor] = {}
+        self._inputs: Results = {}
+        self._states: Results = {}
+        self._builder = Builder(self.capacity.sizes() | {"one": 1, "vocab": vocab}, self._tensors, {})
+        self._exposed, self._steps = exposed, 0
+
+    def __call__(self, kernel: KernelSpec, output: str | None = None, **arguments: Any) -> Buffer:
+        self._steps += 1
+        return self._builder(kernel, output=output or (f"step{self._steps}" if self._exposed else None), **arguments)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> NDArray[np.float32]:
+        return self.random.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def input(self, values: NDArray[Any] | int, rows: Dim = ROWS) -> Buffer:
+        """An input whose rows the steps use up in turn. A width stands for seeded values."""
+        name = f"input{len(self._inputs)}"
+        self._inputs[name] = self.normal(self.rows, values) if isinstance(values, int) else values
+        return Buffer(name, Role.INPUT, F32, (rows, fixed(self._inputs[name].shape[1])))
+
+    def weight(self, values: Tensor | NDArray[Any]) -> Weight:
+        name = f"weight{len(self._tensors)}"
+        self._tensors[name] = values if isinstance(values, Tensor) else Tensor.of(name, values)
+        return Weight(name, tuple(map(fixed, values.shape)))
+
+    def state(self, name: str, initial: NDArray[Any]) -> State:
+        self._states[name] = initial
+        return State(name, tuple(map(fixed, initial.shape)))
+
+    def plan(self) -> Plan:
+        return self._builder.plan()
+
+    def load(self, backend: Backend, threads: int = 2) -> Program:
+        program = backend(self.plan(), self._tensors, threads)
+        for name, initial in self._states.items():
+            program.view(name)[...] = initial.reshape(program.view(name).shape)
+        return program
+
+    def run(self, backend: Backend, threads: int = 2) -> Results:
+        """Each output as [steps, ...], and each final state, all at full capacity.
+
+        Rows that a batch does not use hold NaN, so a kernel that reads or writes too far changes the results.
+        """
+        plan, results = self.plan(), {}
+        outputs = {name: [] for name, buffer in plan.used.items() if buffer.role is Role.OUTPUT}
+        used = dict.fromkeys(self._inputs, 0)
+        with closing(self.load(backend, threads)) as program:
+            for batch in self.batches:
+                extent = write_batch(program, batch)
+                for name, values in self._inputs.items():
+                    rows = plan.buffers[name].shape[0].size(extent.sizes())
+                    program.view(name)[:rows] = values[used[name] : used[name] + rows]
+                    program.view(name)[rows:] = np.nan
+                    used[name] += rows
+                for name in outputs:
+                    program.view(name)[...] = np.nan if plan.buffers[name].dtype == F32 else -1
+                program.run(extent)
+                for name, steps in outputs.items():
+                    steps.append(program.view(name).copy())
+            for name, initial in self._states.items():
+                results[name] = program.view(name).reshape(initial.shape).copy()
+        return results | {name: np.stack(steps) for name, steps in outputs.items()}
+
+
+def apply(backend: Backend, kernel: KernelSpec, **inputs: NDArray[Any]) -> NDArray[Any]:
+    """One step of a kernel without state. Matrices are its inputs, and vectors its weights."""
+    net = Net(single_chunks(rows := len(inputs["x"])))
+    net(kernel, "y", **{port: net.input(x) if x.ndim == 2 else net.weight(x) for port, x in inputs.items()})
+    return net.run(backend)["y"][0, :rows]
+
+
+def assert_same_bits(actual: NDArray[Any], expected: NDArray[Any], name: str = "") -> None:
+    words = f"u{expected.itemsize}"
+    np.testing.assert_array_equal(actual.view(words), expected.view(words), name, strict=True)

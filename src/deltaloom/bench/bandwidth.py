@@ -37,13 +37,13 @@ def step_reads(checkpoint: Checkpoint, length: int) -> StepReads:
 
 def read_bandwidth(threads: int) -> float:
     """Bytes a second in the best of several passes, since a limit that is set too low would flatter us."""
-    words = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads // 8
+    words = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads // 4
     with ThreadPoolExecutor(threads) as pool:
-        # NumPy asks for huge pages for large arrays, and releases the GIL in a reduction.
-        parts = list(pool.map(lambda _: np.ones(words, np.uint64), range(threads)))
+        # NumPy asks for huge pages for large arrays, and releases the GIL in `max`, its fastest reduction.
+        parts = list(pool.map(lambda _: np.ones(words, np.int32), range(threads)))
         times = []
         for _ in range(PASSES):
             start = perf_counter()
-            list(pool.map(np.bitwise_or.reduce, parts))
+            list(pool.map(np.max, parts))
             times.append(perf_counter() - start)
     return sum(part.nbytes for part in parts) / min(times)

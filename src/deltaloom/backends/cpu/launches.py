@@ -7,7 +7,7 @@ from functools import cache
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Variant
 from deltaloom.backends.cpu.panels import FloatTiling, Panels, panels_of
-from deltaloom.backends.cpu.tiling import MOST_HEADS, RUN_TOKENS, SEGMENT, SLAB_PANELS, STRIP, WIDTH
+from deltaloom.backends.cpu.tiling import CHUNK, MOST_HEADS, RUN_TOKENS, SEGMENT, SLAB_PANELS, STREAMS, STRIP, WIDTH
 from deltaloom.errors import ModelError, PlanError
 from deltaloom.formats.dtypes import WEIGHT_TYPES, DType
 from deltaloom.plan.buffers import Sizes
@@ -42,7 +42,7 @@ class Launch:
     variant: Variant
     items: int
     scratch_bytes: int = 0  # For each thread.
-    singly: bool = False  # Items are claimed one at a time.
+    split: int = 2  # A thread claims what is left over `split * threads`, or one item at a time if this is 0.
     extra: Mapping[str, int] = field(default_factory=dict)  # Arguments beyond the step's own.
 
 
@@ -64,7 +64,8 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
             if isinstance(panels, Panels) and n["rows"] >= SLAB_FROM_ROWS:
                 sums = 4 * SLAB_PANELS * n["tile_rows"] * isa.panel
                 return Launch(variant("matmul.slab_matmul", panels), items, panels.slab_bytes + sums)
-            return Launch(variant("matmul.matmul", panels), items * bool(n["rows"]), 4 * isa.tile_rows * isa.panel)
+            pairs, sums = -(-items // STREAMS) * bool(n["rows"]), 4 * STREAMS * isa.tile_rows * isa.panel
+            return Launch(variant("matmul.matmul", panels), pairs, sums, split=1)  # Each claim starts its streams cold.
         case "quantize":
             return Launch(variant("quantize.quantize", _quantizers(isa)[dtype]), n["rows"], 4 * n["width"])
         case "embed":
@@ -81,7 +82,7 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
         case "take_rows":
             return Launch(variant("plain.take_rows"), n["outputs"])
         case "sample":
-            return Launch(variant("sampling.sample"), n["outputs"], 8 * (n["vocab"] + 4 * WIDTH))
+            return Launch(variant("sampling.sample"), n["outputs"], 4 * (2 * CHUNK + 3) * -(-n["vocab"] // CHUNK))
         case _ if kernel in _COMBINATIONS:
             return Launch(variant("plain.combine", kernel), n["rows"])
         case _ if kernel in _BY_ROW:
@@ -117,4 +118,4 @@ def _attend(isa: Isa, threads: int, n: Sizes) -> Launch:
     items = -(-n["longest"] // SEGMENT) * -(-n["rows"] // block_rows) * (n["heads"] // tile_heads)
     scratch_bytes = 4 * (tile_heads * (SEGMENT + n["dim"]) + WIDTH)
     code = variant("attention.attend", FloatTiling(isa.panel, tile_heads))
-    return Launch(code, items, scratch_bytes, singly=True, extra={"block_rows": block_rows})
+    return Launch(code, items, scratch_bytes, split=0, extra={"block_rows": block_rows})

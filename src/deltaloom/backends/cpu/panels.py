@@ -1,10 +1,11 @@
 """How matrices and their int8 activations lie in memory.
 
 A panel interleaves `isa.panel` rows of a matrix, so that a vector's lanes are rows and no product ends in a sum
-across lanes. A float panel is [depth, panel]. A quantised panel has a record for each block of columns:
+across lanes. A float panel is [depth, panel]. A quantised panel has a record for each block of columns, in
+the order that a product reads it:
 
-    codes    for each span of 32 columns, its bit planes; a plane of p bits is [p, panel] words of four columns
     scales   [groups, panel], where a block has several groups
+    codes    for each span of 32 columns, its bit planes; a plane of p bits is [p, panel] words of four columns
     mins     [groups / 2, panel, 2], where groups have them
     units    [panel] for the scales, then [panel] for the mins
 
@@ -95,12 +96,12 @@ class Panels:
         return 4 * sum(self.planes) * self.isa.panel
 
     @property
-    def scales_at(self) -> int:
-        return self.spans * self.span_bytes
+    def codes_at(self) -> int:
+        return (self.groups > 1) * self.groups * self.isa.panel * (4 if self.unpacked else 1)
 
     @property
     def mins_at(self) -> int:
-        return self.scales_at + (self.groups > 1) * self.groups * self.isa.panel * (4 if self.unpacked else 1)
+        return self.codes_at + self.spans * self.span_bytes
 
     @property
     def units_at(self) -> int:

@@ -96,7 +96,7 @@ class CpuProgram:
                     arguments.append(
                         np.array(function.pack({**variables, **step.params, **how.extra, **ports}), np.int64)
                     )
-                    calls.append([function.address, arguments[-1].ctypes.data, how.items, how.singly])
+                    calls.append([function.address, arguments[-1].ctypes.data, how.items, how.split])
             items, end = sum(call[2] for call in calls), len(entries) + len(calls)
             entries += [[*call, items, end] for call in calls]
         return Tape(np.array([*entries, [0] * TAPE_WORDS], np.int64), arguments)

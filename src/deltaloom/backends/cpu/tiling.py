@@ -7,14 +7,20 @@ WIDTH = 16  # Lanes that a plain loop takes at once. The widths of norms and con
 SLAB_COLUMNS = 1024
 SLAB_PANELS = 4
 
+# Panels that a product of few rows reads side by side. A core fetches a quarter more from two distant runs of memory
+# than from one, on Zen 3.
+STREAMS = 2
+
 STRIP = 32  # Columns of a delta state that are stored together. With 128 rows, they fill half of L1.
 RUN_TOKENS = 32  # Tokens that pass over one strip before the next is taken up.
 
 SEGMENT = 256  # Positions that attention takes at once. Part of the numerics: results change with it.
 MOST_HEADS = 6  # Query heads in one attention tile, at two registers each.
 
+CHUNK = 256  # Tokens of the vocabulary that the sampler skips at once.
+
 # Words of a tape entry, and of the team's control block. Words that different threads write lie 128 bytes apart.
-KERNEL, ARGUMENTS, ITEMS, SINGLY, STAGE_ITEMS, STAGE_END = range(6)
+KERNEL, ARGUMENTS, ITEMS, SPLIT, STAGE_ITEMS, STAGE_END = range(6)
 TICKET, PENDING, SLEEPERS, CLOSED, TAPE = 0, 16, 32, 48, 49
 ASLEEP, LOCK = range(2)
 TAPE_WORDS, CONTROL_WORDS, MEMBER_WORDS = 6, 64, 16

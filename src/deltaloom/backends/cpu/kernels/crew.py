@@ -1,8 +1,8 @@
 """The loop that every thread of the team runs.
 
-The ticket is one word: an entry of the tape, and how many of its items are unclaimed. A thread claims a share of
-them, and whoever finishes a stage's last item opens the next stage. Nobody waits for a thread, only for items, so a
-thread that the system has set aside between claims holds nobody up.
+The ticket is one word: an entry of the tape, its split, and how many of its items are unclaimed. A thread claims a
+share of them, and whoever finishes a stage's last item opens the next stage. Nobody waits for a thread, only for items,
+so a thread that the system has set aside between claims holds nobody up.
 """
 
 from deltaloom.backends.cpu.tiling import (
@@ -13,8 +13,8 @@ from deltaloom.backends.cpu.tiling import (
     KERNEL,
     LOCK,
     PENDING,
-    SINGLY,
     SLEEPERS,
+    SPLIT,
     STAGE_END,
     STAGE_ITEMS,
     TAPE,
@@ -40,8 +40,7 @@ from deltaloom.backends.cpu.vector.threads import (
 from deltaloom.backends.cpu.vector.values import I64, View
 from deltaloom.backends.cpu.vector.views import Bytes, Longs, Longs2, rows_of
 
-UNCLAIMED = 2**31 - 1
-ONE_AT_A_TIME = 2**31
+UNCLAIMED = 2**30 - 1
 FINISHED = -(2**32)  # The ticket between runs.
 
 
@@ -71,9 +70,9 @@ def dismiss(_: None, stop: int, control: Longs, members: Longs2) -> None:
 
 @routine
 def _claim(control: View, members: View, threads: int, ticket: int, scratch: View) -> None:
-    index, unclaimed = ticket >> 32, ticket & UNCLAIMED
+    index, split, unclaimed = ticket >> 32, ticket >> 30 & 3, ticket & UNCLAIMED
     # Large shares first keep each thread's reads in long runs, and small ones last keep the threads level.
-    share = 1 if ticket & ONE_AT_A_TIME else max(1, unclaimed // (2 * threads))
+    share = max(1, unclaimed // (split * threads)) if split else 1
     if not atomic_replace(control, TICKET, ticket, ticket - share):
         return
     tape = rows_of(view_at(control[TAPE], I64), TAPE_WORDS)  # Safe to read only now that the run cannot end.
@@ -96,7 +95,7 @@ def _open(control: View, members: View, threads: int, tape: View, index: int) ->
 def _offer(control: View, members: View, threads: int, tape: View, index: int) -> None:
     """Puts an entry on the ticket. The tape ends in one with no items."""
     items = tape[index, ITEMS]
-    atomic_swap(control, TICKET, index << 32 | tape[index, SINGLY] * ONE_AT_A_TIME | items if items else FINISHED)
+    atomic_swap(control, TICKET, index << 32 | tape[index, SPLIT] << 30 | items if items else FINISHED)
     _wake(control, members, threads if items > 1 else 1)
 
 

@@ -1,9 +1,9 @@
-"""Matrix products for every weight type. An item is one panel, which gives `isa.panel` columns of y."""
+"""Matrix products for every weight type. A panel gives `isa.panel` columns of y."""
 
 from deltaloom.backends.cpu.kernels.products import Tiling, float_product, quantised_product
 from deltaloom.backends.cpu.kernels.records import FLOAT_ELEMENTS, unpack_scales, unpack_span
 from deltaloom.backends.cpu.panels import FloatPanels, FloatTiling, Panels
-from deltaloom.backends.cpu.tiling import SLAB_COLUMNS, SLAB_PANELS
+from deltaloom.backends.cpu.tiling import SLAB_COLUMNS, SLAB_PANELS, STREAMS
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import silu
 from deltaloom.backends.cpu.vector.tiles import full, specialise
@@ -13,6 +13,7 @@ from deltaloom.backends.cpu.vector.views import (
     Bytes,
     Bytes2,
     Floats2,
+    every,
     load,
     load_below,
     prefetch,
@@ -23,6 +24,8 @@ from deltaloom.backends.cpu.vector.views import (
     store_below,
     typed,
 )
+
+FLOAT_COLUMNS = 32  # Of one float stream, before the other has its turn.
 
 
 @routine
@@ -40,13 +43,21 @@ def matmul(
     width: int,
     depth: int,
 ) -> None:
-    """Reads each panel as it is stored: the way for a few rows, where memory is the limit."""
-    sums = rows_of(typed(scratch, F32), panels.isa.panel)
+    """Reads each panel as it is stored: the way for a few rows, where memory is the limit.
+
+    An item is a panel in the first half of the matrix and its fellow in the second. One with no fellow is read twice.
+    """
+    lanes = panels.isa.panel
+    sums, half = rows_of(typed(scratch, F32), STREAMS * lanes), (width + STREAMS * lanes - 1) // (STREAMS * lanes)
     for panel in range(start, stop):
+        gap = half if (panel + half) * lanes < width else 0
+        streams = every(rows_from(weight, panel), gap)
         for first in range(0, rows, panels.isa.tile_rows):
             count = min(panels.isa.tile_rows, rows - first)
-            _multiply(panels, count, sums, rows_from(x, first), weight[panel], depth // panels.dtype.block)
-            _finish(panels, sums, first, count, panel * panels.isa.panel, residual, gate, y, width)
+            _multiply(panels, count, sums, rows_from(x, first), streams, depth // panels.dtype.block)
+            for stream in range(STREAMS):
+                column = (panel + stream * gap) * lanes
+                _finish(panels, sums + stream * lanes, first, count, column, residual, gate, y, width)
 
 
 @routine
@@ -66,7 +77,7 @@ def slab_matmul(
 ) -> None:
     """Unpacks a slab of a panel once for all rows: the way for many, where arithmetic is the limit.
 
-    It reads x up to a whole number of tiles.
+    An item is a panel. It reads x up to a whole number of tiles.
     """
     lanes, tile_rows = panels.isa.panel, panels.isa.tile_rows
     blocks, slab_blocks = depth // panels.dtype.block, SLAB_COLUMNS // panels.dtype.block
@@ -103,21 +114,38 @@ def slab_matmul(
 
 
 @inline
-def _multiply(panels: Panels | FloatPanels, count: Index, sums: View, x: View, panel: View, blocks: int) -> None:
+def _multiply(panels: Panels | FloatPanels, count: Index, sums: View, x: View, streams: View, blocks: int) -> None:
     def tile(rows: int) -> None:
-        zero = full(0, panels.isa.panel, rows)
         if isinstance(panels, Panels):
-            store(sums, 0, quantised_product(Tiling(panels, rows), zero, x, panel, blocks))
+            abreast = STREAMS if STREAMS * rows <= panels.isa.tile_rows else 1  # As the registers allow.
+            _multiply_records(Tiling(panels, abreast * panels.isa.panel, rows), sums, x, streams, blocks)
         else:
-            floats = typed(panel, FLOAT_ELEMENTS[panels.dtype])
-            store(sums, 0, float_product(FloatTiling(zero.lanes, rows), zero, typed(x, F32), floats, blocks))
+            floats = typed(streams, FLOAT_ELEMENTS[panels.dtype])
+            _multiply_floats(FloatTiling(panels.isa.panel, rows), sums, typed(x, F32), floats, blocks)
 
     specialise(count, panels.isa.tile_rows, tile)
 
 
+@routine
+def _multiply_records(tiling: Tiling, sums: View, x: View, streams: View, blocks: int) -> None:
+    lanes = tiling.panels.isa.panel
+    for at in range(0, STREAMS * lanes, tiling.lanes):
+        zero = full(0, tiling.lanes, tiling.rows)
+        store(sums, at, quantised_product(tiling, zero, x, rows_from(streams, at // lanes), blocks))
+
+
+@routine
+def _multiply_floats(tiling: FloatTiling, sums: View, x: View, streams: View, depth: int) -> None:
+    for column in range(0, depth, FLOAT_COLUMNS):
+        for stream in range(STREAMS):
+            at, count = stream * tiling.lanes, min(FLOAT_COLUMNS, depth - column)
+            before = load(sums, at, tiling.lanes, tiling.rows) if column else full(0, tiling.lanes, tiling.rows)
+            store(sums, at, float_product(tiling, before, x + column, streams[stream] + column * tiling.lanes, count))
+
+
 @inline
 def _multiply_slab(panels: Panels, sums: Tile, x: View, slab: View, blocks: int) -> Tile:
-    return quantised_product(Tiling(panels.roomy, panels.isa.tile_rows), sums, x, slab, blocks)
+    return quantised_product(Tiling(panels.roomy, sums.lanes, len(sums.rows)), sums, x, rows_of(slab, 0), blocks)
 
 
 @routine

@@ -10,38 +10,50 @@ from deltaloom.backends.cpu.kernels import records
 from deltaloom.backends.cpu.panels import SPAN, FloatTiling, Panels
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.dot import add_scaled, dot2, dot4, longest_run, partial_element
-from deltaloom.backends.cpu.vector.tiles import fma, full
+from deltaloom.backends.cpu.vector.tiles import fma, full, join, split
 from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, U32, Element, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import load, prefetch, typed
 
-PREFETCH_BYTES = 5120  # Past a whole record, whose scales lie at its end, and the latency of memory. Tuned on Zen 3.
+PREFETCH_BYTES = 1536  # Covers the latency of memory at one stream's bandwidth. Tuned on Zen 3.
 FLOAT_STEPS = 4  # Columns in one turn of the float loop.
 
 
 @dataclass(frozen=True)
 class Tiling:
     panels: Panels
+    lanes: int  # Of one panel, or of several side by side.
     rows: int
 
 
 @routine
-def quantised_product(tiling: Tiling, sums: Tile, x: View, panel: View, blocks: int) -> Tile:
-    """sums + x @ panel, where x is a matrix of activation records."""
+def quantised_product(tiling: Tiling, sums: Tile, x: View, streams: View, blocks: int) -> Tile:
+    """sums + x @ [streams[0] | streams[1] ...], where x is a matrix of activation records and each stream a panel."""
     panels = tiling.panels
     for block in range(blocks):
-        record, row_records = panel + block * panels.record_bytes, x + block * panels.activations.block_bytes
-        whole = full(0, panels.isa.panel, tiling.rows, I32)
+        weights, activations = streams + block * panels.record_bytes, x + block * panels.activations.block_bytes
+        whole = full(0, tiling.lanes, tiling.rows, I32)
         for span in range(panels.spans):
-            whole = _add_span(tiling, whole, row_records, record, span)
-        sums = _add_block(tiling, sums, whole, row_records, record)
+            whole = _add_spans(tiling, whole, activations, weights, span)
+        sums = _add_blocks(tiling, sums, whole, activations, weights)
     return sums
+
+
+@inline
+def _add_spans(tiling: Tiling, whole: Tile, x: View, streams: View, span: Index) -> Tile:
+    parts = enumerate(split(whole, tiling.panels.isa.panel))
+    return join([_add_span(tiling, part, x, streams[stream], span) for stream, part in parts])
+
+
+@inline
+def _add_blocks(tiling: Tiling, sums: Tile, whole: Tile, x: View, streams: View) -> Tile:
+    parts = enumerate(zip(*(split(tile, tiling.panels.isa.panel) for tile in (sums, whole)), strict=True))
+    return join([_add_block(tiling, before, part, x, streams[stream]) for stream, (before, part) in parts])
 
 
 def _column(tiling: Tiling, x: View, at: Index, element: Element) -> Tile:
     return load(typed(x + at, element), 0, 1, tiling.rows)
 
 
-@inline
 def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -> Tile:
     panels, isa, coding = tiling.panels, tiling.panels.isa, tiling.panels.coding
     if not panels.unpacked:
@@ -66,7 +78,6 @@ def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -
     return whole
 
 
-@inline
 def _add_block(tiling: Tiling, sums: Tile, whole: Tile, x: View, record: View) -> Tile:
     panels = tiling.panels
     value = whole.to(F32) * records.units(panels, record)

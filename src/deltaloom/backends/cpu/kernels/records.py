@@ -35,13 +35,17 @@ def _part(panels: Panels, record: View, at: Index, element: Element) -> View:
     return rows_of(typed(record + at, element), panels.isa.panel)
 
 
+def _words(panels: Panels, record: View, span: Index) -> View:
+    return _part(panels, record, span * panels.span_bytes + panels.codes_at, U32)
+
+
 def _merged(fields: list[Tile]) -> Tile:
     return reduce(lambda bits, more: bits | more, fields)
 
 
 def codes(panels: Panels, record: View, span: Index, step: int) -> Tile:
     """Four columns of every row, a byte each. Step s of a p-bit plane is in word s % p, from bit s // p * p."""
-    words, low, fields = _part(panels, record, span * panels.span_bytes, U32), 0, []
+    words, low, fields = _words(panels, record, span), 0, []
     for width in panels.planes:
         word, shift = load(words[low + step % width], 0, panels.isa.panel), step // width * width
         moved = word >> shift - low if shift >= low else word << low - shift
@@ -55,7 +59,7 @@ def factor(panels: Panels, record: View, group: Index) -> Tile:
     partial, lanes = partial_element(panels.isa, panels.coding.bits), panels.isa.panel
     if panels.groups == 1:
         return as_factor(full(1, lanes, 1, I8), partial)
-    scales = load(_part(panels, record, panels.scales_at, partial if panels.unpacked else I8)[group], 0, lanes)
+    scales = load(_part(panels, record, 0, partial if panels.unpacked else I8)[group], 0, lanes)
     return scales if panels.unpacked else as_factor(scales, partial)
 
 
@@ -72,7 +76,7 @@ def units(panels: Panels, record: View, of_mins: bool = False) -> Tile:
 @inline
 def unpack_span(panels: Panels, record: View, roomy: View, span: Index) -> None:
     for step in range(STEPS):
-        words = _part(panels, roomy, span * panels.roomy.span_bytes, U32)
+        words = _words(panels.roomy, roomy, span)
         store(words[step], 0, codes(panels, record, span, step))
 
 
@@ -80,7 +84,7 @@ def unpack_span(panels: Panels, record: View, roomy: View, span: Index) -> None:
 def unpack_scales(panels: Panels, record: View, roomy: View) -> None:
     for group in range(panels.groups if panels.groups > 1 else 0):
         scales = factor(panels, record, group)
-        store(_part(panels, roomy, panels.roomy.scales_at, scales.element)[group], 0, scales)
+        store(_part(panels, roomy, 0, scales.element)[group], 0, scales)
     for pair in range(panels.groups // 2 if panels.coding.mins else 0):
         store(_part(panels, roomy, panels.roomy.mins_at, PAIR)[pair], 0, min_pairs(panels, record, pair))
     for of_mins in (False, True)[: 1 + panels.coding.mins]:
@@ -100,10 +104,10 @@ def write_lane(panels: Panels | FloatPanels, stored: View, record: View, lane: I
         for width in panels.planes:
             fields = split(steps >> low & (2**width - 1) * EACH_BYTE, width)
             words = _merged([field << index * width for index, field in enumerate(fields)])
-            scatter(_part(panels, record, span * panels.span_bytes, U32) + low * panels.isa.panel, lane, words)
+            scatter(_words(panels, record, span) + low * panels.isa.panel, lane, words)
             low += width
     if block.scales:
-        scatter(_part(panels, record, panels.scales_at, U8), lane, block.scales)
+        scatter(_part(panels, record, 0, U8), lane, block.scales)
     if block.mins:
         scatter(_part(panels, record, panels.mins_at, U16), lane, block.mins.bits(U16))
     scatter(_part(panels, record, panels.units_at, U16), lane, block.units)
@@ -118,7 +122,7 @@ def read_lane(panels: Panels | FloatPanels, record: View, lane: Index, span: Ind
     unit = _part(panels, record, panels.units_at, F16)
     for step in range(STEPS):
         group = span * (panels.groups // panels.spans) + 4 * step // panels.coding.group
-        scale = unit[0, lane] * (_part(panels, record, panels.scales_at, I8)[group, lane] if panels.groups > 1 else 1)
+        scale = unit[0, lane] * (_part(panels, record, 0, I8)[group, lane] if panels.groups > 1 else 1)
         # Reading from `lane` words further on puts that row in lane 0; the lanes after it are never used.
         four = codes(panels, record + 4 * lane, span, step).pick([0]).bits(I8 if _signed(panels) else U8)
         values = (four.to(I32) - panels.coding.zero).to(F32) * scale

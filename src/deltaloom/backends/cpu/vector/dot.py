@@ -30,9 +30,7 @@ def dot4(isa: Isa, bits: int, partial: Tile, codes: Tile, activations: Tile) -> 
     """Adds the four products in each lane. Codes are unsigned, but signed at 8 bits if `isa.signed_bytes`."""
     if isa.dot == "plain":
         signed = bits == 8 and isa.signed_bytes
-        left, right = spread(codes, activations)
-        products = left.bits(I8 if signed else U8).to(I32) * right.bits(I8).to(I32)
-        return sum((products.pick(range(byte, products.lanes, 4)) for byte in range(4)), partial)
+        return sum((_field(codes, at, 8, signed) * _field(activations, at, 8) for at in range(0, 32, 8)), partial)
 
     def vnni(sums: Tile, left: Tile, right: Tile) -> Tile:
         return _x86(f"avx512.vpdpbusd.{32 * isa.lanes}", I32, sums, left.bits(U8), right.bits(I8))
@@ -52,9 +50,7 @@ def dot4(isa: Isa, bits: int, partial: Tile, codes: Tile, activations: Tile) -> 
 def dot2(isa: Isa, whole: Tile, a: Tile, b: Tile) -> Tile:
     """Adds the two products in each lane of two tiles of pairs."""
     if isa.dot == "plain":
-        left, right = spread(a, b)
-        products = left.bits(I16).to(I32) * right.bits(I16).to(I32)
-        return sum((products.pick(range(half, products.lanes, 2)) for half in range(2)), whole)
+        return sum((_field(a, at, 16) * _field(b, at, 16) for at in (0, 16)), whole)
 
     def pmaddwd(sums: Tile, left: Tile, right: Tile) -> Tile:
         name = "avx2.pmadd.wd" if isa.lanes == 8 else "avx512.pmaddw.d.512"
@@ -73,6 +69,10 @@ def as_factor(scale: Tile, partial: Element) -> Tile:
 def add_scaled(isa: Isa, whole: Tile, partial: Tile, factor: Tile) -> Tile:
     """whole + partial * factor, in 32 bits."""
     return dot2(isa, whole, partial, factor) if partial.element == PAIR else whole + partial * factor
+
+
+def _field(words: Tile, at: int, bits: int, signed: bool = True) -> Tile:
+    return words.bits(I32) << 32 - at - bits >> 32 - bits if signed else words.bits(I32) >> at & 2**bits - 1
 
 
 def _each_register(isa: Isa, emit: Callable[..., Tile], *tiles: Tile) -> Tile:

@@ -60,6 +60,12 @@ def rows_from(view: View, row: Index) -> View:
 
 
 @inline
+def every(view: View, step: Index) -> View:
+    """`view[::step]`."""
+    return replace(view, strides=(view.strides[0] * step, *view.strides[1:]))
+
+
+@inline
 def present(view: View) -> Tile:
     """Whether an optional port is bound."""
     return address_of(view) > 0

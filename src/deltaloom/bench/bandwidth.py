@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltaloom.engine.machine import free_memory
 from deltaloom.engine.sizing import full_capacity
@@ -15,7 +16,8 @@ from deltaloom.plan.inputs import Extent
 
 THREAD_BYTES = 256 << 20  # Far more than any core's share of the last cache.
 MOST_BYTES = 4 << 30
-PASSES = 15
+PASSES = 10
+ROW = 4096  # Too short for BLAS to start threads of its own.
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,24 @@ def step_reads(checkpoint: Checkpoint, length: int) -> StepReads:
     return StepReads(cost.memory_read_bytes, weights)
 
 
+def _one_stream(part: NDArray[np.float32]) -> None:
+    part.view(np.int32).max()
+
+
+def _two_streams(part: NDArray[np.float32]) -> None:
+    """Some cores fetch more from two runs of memory at once, and the kernels make use of that."""
+    np.vecdot(*part.reshape(2, -1, ROW))
+
+
 def read_bandwidth(threads: int) -> float:
     """Bytes a second in the best of several passes, since a limit that is set too low would flatter us."""
-    words = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads // 4
+    words = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads // (8 * ROW) * 2 * ROW
     with ThreadPoolExecutor(threads) as pool:
-        # NumPy asks for huge pages for large arrays, and releases the GIL in `max`, its fastest reduction.
-        parts = list(pool.map(lambda _: np.ones(words, np.int32), range(threads)))
+        # NumPy asks for huge pages for large arrays, and releases the GIL while it reads them.
+        parts = list(pool.map(lambda _: np.ones(words, np.float32), range(threads)))
         times = []
-        for _ in range(PASSES):
+        for read in (_one_stream, _two_streams) * PASSES:
             start = perf_counter()
-            list(pool.map(np.max, parts))
+            list(pool.map(read, parts))
             times.append(perf_counter() - start)
     return sum(part.nbytes for part in parts) / min(times)

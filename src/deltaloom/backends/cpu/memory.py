@@ -15,7 +15,7 @@ from deltaloom.backends.cpu.tiling import STRIP
 from deltaloom.errors import OptionError
 from deltaloom.formats.tensor import NUMPY_TYPES
 from deltaloom.plan.arena import ALIGNMENT, Arena
-from deltaloom.plan.buffers import Buffer, Role
+from deltaloom.plan.buffers import Buffer, Layout, Role, Storage
 from deltaloom.plan.contract import Port
 from deltaloom.plan.plan import Plan
 
@@ -102,4 +102,6 @@ class Memory:
         return self.arrays[name].transpose(order) if (order := self._arrangements[name].to_plan) else self.arrays[name]
 
     def _streamed(self, name: str) -> bool:
-        return self.ports[name].state is not None and self._arrangements[name].nbytes >= HUGE_PAGE
+        """KV gains nothing from huge pages, and would become resident 2 MiB at a time for each head."""
+        whole = self.ports[name].state == (Layout.BOUNDARY, Storage.CONTIGUOUS)
+        return whole and self._arrangements[name].nbytes >= HUGE_PAGE

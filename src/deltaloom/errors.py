@@ -17,5 +17,9 @@ class RequestError(DeltaloomError, ValueError):
     """A prompt, a message or a sampling setting cannot be used."""
 
 
+class CheckpointError(DeltaloomError):
+    """A saved sequence state is damaged, or belongs to other weights, numerics or another layout."""
+
+
 class PlanError(DeltaloomError):
     """A plan, or a batch for it, is inconsistent: a fault in the code that built it."""

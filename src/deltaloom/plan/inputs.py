@@ -28,14 +28,16 @@ class Capacity:
     """The most that one program holds."""
 
     context: int  # Tokens in one sequence.
-    slots: int  # Sequences that have a state.
+    slots: int  # Sequences in one step.
     pages: int  # KV pages of PAGE_TOKENS tokens, shared by all slots.
     rows: int = 256  # Tokens in one step.
     outputs: int = 32  # Rows of one step that get logits.
+    snapshots: int = 0  # Further slots, which keep the states of sequences that are not running.
 
     def sizes(self) -> dict[str, int]:
         return asdict(self) | {
             "sequences": self.slots,
+            "slots": self.slots + self.snapshots,
             "page_tokens": PAGE_TOKENS,
             "sequence_pages": -(-self.context // PAGE_TOKENS),
             "pair": 2,

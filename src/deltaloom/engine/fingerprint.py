@@ -1,0 +1,46 @@
+"""One hash of all that decides a state's bits, so that a state is restored only where it would have been computed."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+from deltaloom.engine.ports import state_ports
+from deltaloom.formats.spec import ModelSpec
+from deltaloom.formats.tensor import Tensor
+from deltaloom.plan.plan import Plan
+
+SHARE_BYTES = 32 << 20  # A thread hashes this much of a tensor alone. Changing it changes every fingerprint.
+READ_BYTES = 512 << 10
+MOST_THREADS = 8
+
+
+def fingerprint(spec: ModelSpec, tensors: Mapping[str, Tensor], plan: Plan, numerics: str) -> str:
+    """The SHA-256, in hex, of the spec, every byte of the weights, the unfused plan's state layout and `numerics`."""
+    ordered = sorted(tensors.items())
+    description = {
+        "spec": asdict(spec),
+        "tensors": [(name, tensor.dtype.name, tensor.shape) for name, tensor in ordered],
+        "ports": [port.to_json() for port in state_ports(plan)],
+        "numerics": numerics,
+    }
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    shares = [(tensor, rows) for _, tensor in ordered for rows in _split(tensor, range(tensor.rows), SHARE_BYTES)]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
+        for part in pool.map(lambda share: _hash_rows(*share), shares):
+            digest.update(part)
+    return digest.hexdigest()
+
+
+def _split(tensor: Tensor, rows: range, nbytes: int) -> list[range]:
+    count = max(nbytes // tensor.row_bytes, 1)
+    return [rows[first : first + count] for first in range(0, len(rows), count)]
+
+
+def _hash_rows(tensor: Tensor, rows: range) -> bytes:
+    digest = hashlib.sha256()
+    for part in _split(tensor, rows, READ_BYTES):
+        digest.update(tensor.read(part.start, part.stop).data)
+    return digest.digest()

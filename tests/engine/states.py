@@ -155,6 +155,10 @@ def files_in(folder: Path) -> set[Path]:
     return {path for path in folder.rglob("*") if path.is_file()}
 
 
+def size_of(folder):
+    return sum(path.stat().st_size for path in files_in(folder))
+
+
 class Network:
     """A real model, stepped by hand."""
 

@@ -19,6 +19,7 @@ from tests.engine.states import (
     refusing,
     reopened,
     restored_length,
+    size_of,
     some_tokens,
     stow,
 )
@@ -174,4 +175,4 @@ def test_a_large_state_is_streamed(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert size_of(tmp_path) > 10_000_000 and peak < 2_000_000
+    assert size_of(tmp_path) > 10_000_000 and peak < 3_000_000

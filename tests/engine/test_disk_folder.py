@@ -16,13 +16,10 @@ from tests.engine.states import (
     refusing,
     reopened,
     restored_length,
+    size_of,
     some_tokens,
     stow,
 )
-
-
-def size_of(folder):
-    return sum(path.stat().st_size for path in files_in(folder))
 
 
 def test_the_least_recently_used_checkpoint_is_evicted(tmp_path):

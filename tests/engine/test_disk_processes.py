@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deltaloom.engine.disk import DiskTier
 from deltaloom.errors import CheckpointError
-from tests.engine.states import FINGERPRINT, Toy, files_in, place_of, some_tokens
+from tests.engine.states import FINGERPRINT, Toy, place_of, size_of, some_tokens
 
 WIDTH, CAP, BRANCHES = 128, 4 << 20, 6
 WRITER = "import sys; from tests.engine.test_disk_processes import write; write(*sys.argv[1:])"
@@ -85,5 +85,5 @@ def test_two_writers_and_a_reader_share_a_folder_within_its_cap(tmp_path):
                 assert "No such file" in str(error)  # It was evicted after it was found.
         assert [(process.returncode, process.stderr.read()) for process in processes] == [(0, b"")] * 2
         assert restore_all(tier, toy)
-    assert sum(path.stat().st_size for path in files_in(tmp_path)) <= CAP
+    assert size_of(tmp_path) <= CAP
     assert not list(tmp_path.rglob("*.tmp"))

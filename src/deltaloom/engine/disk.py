@@ -6,11 +6,14 @@ head, which holds the boundary values and the rows after the last whole block.
 
 import hashlib
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +24,7 @@ from deltaloom.errors import CheckpointError
 from deltaloom.plan.buffers import Layout
 
 BLOCK_TOKENS = 256  # A head's own rows stay small beside its boundary values, and a long context has few files.
+MOST_READERS = 4  # Hashing and the first touch of fresh pages take most of a restore, and both scale with threads.
 MOST_OFFERS = 64
 MOST_OFFERED_BYTES = 4 << 20  # Of token ids that wait to be written.
 
@@ -57,8 +61,8 @@ class Stored:
         """Streams the state into a slot and pages that nobody reads yet. After an error they hold nothing of use."""
         place.require_length(self.length)
         store.check(place)
-        for part in self._parts:
-            self._restore_part(store, place, part)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS)) as pool:  # None outlives the block.
+            list(pool.map(partial(self._restore_part, store, place), reversed(self._parts)))  # The largest first.
         self._folder.touch(part.path for part in self._parts)
 
     def _restore_part(self, store: StateStore, place: Place, part: _Part) -> None:

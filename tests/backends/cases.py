@@ -110,13 +110,21 @@ def boundary_state(net: Net, name: str, *shape: int) -> State:
     return net.state(name, initial)
 
 
-def paged_state(net: Net, name: str, *shape: int) -> State:
+def paged_state(net: Net, name: str, *shape: int, scale: float = 1) -> State:
     """NaN, but for the tokens before each sequence's first chunk."""
     initial = np.full((net.capacity.pages, PAGE_TOKENS, *shape), np.nan, np.float16)
     for chunk in first_chunks(net):
         page, token = np.divmod(np.arange(chunk.position), PAGE_TOKENS)
-        initial[np.array(chunk.pages)[page], token] = net.normal(chunk.position, *shape)
+        initial[np.array(chunk.pages)[page], token] = net.normal(chunk.position, *shape, scale=scale)
     return net.state(name, initial)
+
+
+def coded_pages(net: Net, kv_heads: int, dim: int) -> dict[str, State]:
+    """Codes of every value throughout, under scales that are NaN where `paged_state` is."""
+    shape = net.capacity.pages, PAGE_TOKENS, kv_heads, dim
+    codes = {name: net.state(name, net.random.integers(-128, 128, shape, np.int8)) for name in ("keys", "values")}
+    names, blocks = ("key_scales", "value_scales"), dim // op.KV_BLOCK
+    return codes | {name: paged_state(net, name, kv_heads, blocks, scale=0.01) for name in names}
 
 
 def first_chunks(net: Net) -> list[Chunk]:
@@ -198,6 +206,16 @@ def attention(net: Net, kv_heads: int, group: int, dim: int, sharpness: float = 
     return net(op.ATTENTION, output, q=q, k=net.input(kv_heads * dim), v=net.input(kv_heads * dim), **pages)
 
 
+def attention_q8(net: Net, kv_heads: int, group: int, dim: int, output: str | None = "y") -> Buffer:
+    """Blocks of keys and values are of all sizes, down to those whose scale is subnormal or zero."""
+    sizes = net.random.choice(
+        np.float32([2, 1, 0.1, 1e-3, 1e-5, 1e-7, 0]), (2, net.rows, kv_heads * dim // op.KV_BLOCK)
+    )
+    k, v = map(net.input, net.normal(2, net.rows, kv_heads * dim) * sizes.repeat(op.KV_BLOCK, axis=-1))
+    q = net.input(kv_heads * group * dim)
+    return net(op.ATTENTION_Q8, output, q=q, k=k, v=v, **coded_pages(net, kv_heads, dim))
+
+
 def causal_conv(net: Net, channels: int, taps: int, output: str | None = "y") -> Buffer:
     weight, window = net.weight(net.normal(channels, taps)), boundary_state(net, "window", taps - 1, channels)
     return net(op.CAUSAL_CONV, output, x=net.input(channels), weight=weight, window=window)
@@ -240,9 +258,9 @@ def head_rope(net: Net, sliced: bool, norm: bool) -> None:
     net(op.ROPE, "y", x=normed(net, x, 48) if norm else x, angles=net.input(20), dim=48)
 
 
-def gated_attention(net: Net, sliced: bool) -> None:
+def gated_attention(net: Net, sliced: bool, attend: Callable[..., Buffer]) -> None:
     gate = second_halves(net, 6, 32) if sliced else net.input(6 * 32)
-    net(op.SIGMOID_GATE, "y", x=attention(net, 2, 3, 32, output=None), other=gate)
+    net(op.SIGMOID_GATE, "y", x=attend(net, 2, 3, 32, output=None), other=gate)
 
 
 def matmul_then(net: Net, dtype: DType, kernel: KernelSpec) -> None:
@@ -283,6 +301,8 @@ SINGLE_KERNELS = [
     *(case(attention, PAGED, 2, group, 32) for group in range(1, 9)),
     *(case(attention, PAGED, *sizes) for sizes in [(3, 2, 96), (1, 4, 256)]),
     case(attention, PAGED, 1, 2, 64, 100, tolerance=2e-4),  # Scores in the hundreds, whose rounding is magnified.
+    *(case(attention_q8, PAGED, 2, group, 64) for group in range(1, 9)),
+    *(case(attention_q8, PAGED, *sizes) for sizes in [(1, 1, 32), (3, 2, 96), (1, 4, 256)]),
     *(case(causal_conv, RECURRENT, *sizes) for sizes in [(16, 1), (16, 2), (80, 4), (48, 7)]),
     *(case(delta_rule, RECURRENT, *sizes) for sizes in [*GDN_HEADS, (2, 4, 7, 32, 1)]),
     case(sample, RECURRENT),
@@ -292,7 +312,7 @@ CHAINS = [
     *(case(gated_delta_net, RECURRENT, *sizes, 4, tolerance=1e-5) for sizes in GDN_HEADS),
     case(gated_delta_net, RECURRENT, 2, 2, 32, 32, 0, 2, tolerance=1e-5),
     *(case(head_rope, FEW_ROWS, *options) for options in [(True, True), (True, False), (False, True)]),
-    *(case(gated_attention, PAGED, sliced) for sliced in (True, False)),
+    *(case(gated_attention, PAGED, *pair) for pair in product([True, False], [attention, attention_q8])),
     *(case(matmul_then, single_chunks(1, 7, 15), *pair) for pair in product(WEIGHT_TYPES, [op.ADD, op.SILU_GATE])),
     case(norm_then_matmuls, single_chunks(1, 7, 15), tolerance=0.02),  # A norm's result is not exact in int8.
 ]

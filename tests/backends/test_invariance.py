@@ -15,7 +15,7 @@ from deltaloom.formats.spec import AttentionSpec, GdnSpec, ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.buffers import Role
-from deltaloom.plan.inputs import Capacity
+from deltaloom.plan.inputs import PAGE_TOKENS, Capacity, Extent
 from tests.backends.cases import encoded
 from tests.backends.harness import assert_same_bits, reference
 from tests.conftest import TINY
@@ -89,25 +89,33 @@ def seeded_tensors(spec):
 class Model:
     spec: ModelSpec
     tensors: dict[str, Tensor]
+    kv: str
 
     def load(self, backend, threads=2):
-        """Its states start as NaN, as after the worst earlier use."""
-        program = backend(build_plan(self.spec, self.tensors, CAPACITY), self.tensors, threads)
+        """Its states start as NaN or as the extreme code, as after the worst earlier use."""
+        program = backend(build_plan(self.spec, self.tensors, CAPACITY, self.kv), self.tensors, threads)
         for name, buffer in program.plan.used.items():
             if buffer.role is Role.STATE:
-                program.view(name)[...] = np.nan
+                program.view(name)[...] = -128 if buffer.dtype == dtypes.I8 else np.nan
         return closing(program)
 
     def prompt(self, seed=0):
         return np.random.default_rng(seed).integers(self.spec.vocab, size=LENGTH).tolist()
 
 
-@pytest.fixture(scope="module", params=["tiny-hybrid", "demo", "k-quant-hybrid", "k-quant-llama"])
+MODELS = [
+    *((name, "f16") for name in ("tiny-hybrid", "demo", "k-quant-hybrid", "k-quant-llama")),
+    *((name, "q8") for name in ("tiny-hybrid", "k-quant-llama")),
+]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids="-".join)
 def model(request):
-    if spec := {"k-quant-hybrid": HYBRID, "k-quant-llama": LLAMA}.get(request.param):
-        return Model(spec, seeded_tensors(spec))
-    checkpoint = open_checkpoint(TINY if request.param == "tiny-hybrid" else "demo")
-    return Model(checkpoint.spec, checkpoint.tensors)
+    name, kv = request.param
+    if spec := {"k-quant-hybrid": HYBRID, "k-quant-llama": LLAMA}.get(name):
+        return Model(spec, seeded_tensors(spec), kv)
+    checkpoint = open_checkpoint(TINY if name == "tiny-hybrid" else "demo")
+    return Model(checkpoint.spec, checkpoint.tensors, kv)
 
 
 def chunks(prompt, sizes, slot=0, pages=PAGES):
@@ -132,6 +140,20 @@ def test_a_whole_model_is_close_to_the_reference(model, backend):
     expected = in_one_chunk(model, reference)
     error = np.linalg.norm(in_one_chunk(model, backend) - expected) / np.linalg.norm(expected)
     assert error < (1e-3 if model.tensors["embed_tokens"].dtype in dtypes.FLOAT_TYPES else 0.04)
+
+
+def test_q8_kv_changes_the_logits_but_little(backend, tiny_checkpoint):
+    f16, q8 = (in_one_chunk(Model(tiny_checkpoint.spec, tiny_checkpoint.tensors, kv), backend) for kv in ("f16", "q8"))
+    assert 0 < np.linalg.norm(q8 - f16) / np.linalg.norm(f16) < 0.005
+
+
+@pytest.mark.parametrize(("kv", "head_bytes"), [("f16", 2 * 64), ("q8", 64 + 2 * 2)])
+def test_a_token_costs_the_same_bytes_of_kv_to_keep_and_to_attend_to(any_backend, kv, head_bytes):
+    with Model(LLAMA, seeded_tensors(LLAMA), kv).load(any_backend) as program:
+        plan = program.plan
+        kept = sum(program.view(name)[0].nbytes for name, buffer in plan.used.items() if buffer.role is Role.STATE)
+    short, long = (plan.cost(Extent(1, 1, 1, length, length)).memory_read_bytes for length in (1, 2))
+    assert kept / PAGE_TOKENS == long - short == 2 * 2 * 3 * head_bytes
 
 
 @pytest.mark.parametrize(

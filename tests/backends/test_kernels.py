@@ -8,7 +8,7 @@ import pytest
 from deltaloom.formats.dtypes import WEIGHT_TYPES
 from deltaloom.plan import kernels as op
 from deltaloom.plan.contract import KernelSpec
-from tests.backends.cases import CHAINS, SINGLE_KERNELS, paged_state, seeded_matrix
+from tests.backends.cases import CHAINS, SINGLE_KERNELS, coded_pages, paged_state, seeded_matrix
 from tests.backends.harness import Net, apply, assert_same_bits, reference, single_chunks
 
 CASES = {case.name: case for case in (*SINGLE_KERNELS, *CHAINS)}
@@ -66,6 +66,30 @@ def test_a_nan_spoils_its_own_row_of_a_product_and_no_other(any_backend, dtype):
     net(op.MATMUL, "y", x=net.input(x), weight=net.weight(seeded_matrix(net, dtype, 5, 512)))
     for y, rows in zip(net.run(any_backend)["y"], (3, 15), strict=True):
         assert np.isnan(y[:rows]).tolist() == [[row == 1] * 5 for row in range(rows)]
+
+
+def first_token_in_q8(backend, x):
+    """The results for one token whose key and value are both x."""
+    net = Net(single_chunks(1))
+    k, v = (net.input(np.float32([x])) for _ in "kv")
+    net(op.ATTENTION_Q8, "y", q=net.input(len(x)), k=k, v=v, **coded_pages(net, 1, len(x)))
+    return {name: result[0, 0].ravel() for name, result in net.run(backend).items()}
+
+
+def test_each_block_of_q8_has_its_own_scale_and_rounds_ties_to_even(any_backend):
+    steps, codes = np.resize([-127, 0.5, 1.5, -2.5, 3.4, 100.6], 32), np.resize([-127, 0, 2, -2, 3, 101], 32)
+    infinite = np.resize([1e5, -np.inf], 32)
+    results = first_token_in_q8(any_backend, [*steps * 8, *steps / 1024, *steps * 0, *infinite])
+    for name, scales in ("keys", "key_scales"), ("values", "value_scales"):
+        assert results[scales].tolist() == [8, 1 / 1024, 0, 516]
+        assert results[name].tolist() == [*codes, *codes, *codes * 0, *127 * np.sign(infinite)]
+    np.testing.assert_array_equal(results["y"], results["values"] * np.repeat([8, 1 / 1024, 0, 516], 32))
+
+
+def test_q8_passes_nan_on(any_backend):
+    results = first_token_in_q8(any_backend, np.where(np.arange(64) == 37, np.nan, 1))
+    assert np.isnan(results["value_scales"]).tolist() == [False, True]
+    assert np.isnan(results["y"]).all()
 
 
 def test_keys_and_values_too_large_for_a_page_are_clipped(any_backend):

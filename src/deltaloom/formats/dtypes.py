@@ -19,6 +19,7 @@ class DType:
         return elements // self.block * self.block_bytes
 
 
+I8 = DType("I8", 1, 1)
 I32 = DType("I32", 1, 4)
 F32 = DType("F32", 1, 4)
 F16 = DType("F16", 1, 2)

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats.dtypes import BF16, F16, F32, I32, DType
+from deltaloom.formats.dtypes import BF16, F16, F32, I8, I32, DType
 
 NUMPY_TYPES: dict[DType, np.dtype[np.generic]] = {
+    I8: np.dtype(np.int8),
     I32: np.dtype(np.int32),
     F32: np.dtype(np.float32),
     F16: np.dtype(np.float16),

@@ -1,6 +1,7 @@
 """The network: Qwen3.5's hybrid decoder, of which Llama is the case with plain attention in every layer."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 from deltaloom.formats.spec import GdnSpec, ModelSpec
 from deltaloom.formats.tensor import Tensor
@@ -15,8 +16,10 @@ HEAD_DIM, KV_HEADS, ROTARY = Dim("head_dim"), Dim("kv_heads"), Dim("rotary_dim")
 KEY_DIM, VALUE_DIM, VALUE_HEADS = Dim("key_dim"), Dim("value_dim"), Dim("value_heads")
 CHANNELS, TAPS, HISTORY = Dim("conv_channels"), Dim("conv_taps"), Dim("conv_history")
 
+Kv = Literal["f16", "q8"]
 
-def build_plan(spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacity) -> Plan:
+
+def build_plan(spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacity, kv: Kv = "f16") -> Plan:
     """The plan of one step. Its outputs are `logits` and `sampled`, for the rows that ask for them."""
     conditions = {"head_norm": spec.attention.normed, "output_gate": spec.attention.gated}
     net = Builder(capacity.sizes() | _sizes(spec), tensors, conditions)
@@ -30,7 +33,7 @@ def build_plan(spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacit
                 assert spec.gdn
                 mixed = _gated_delta_net(net, spec, spec.gdn, normed)
             else:
-                mixed = _attention(net, spec, normed, angles)
+                mixed = _attention(net, spec, normed, angles, kv)
             x = net(op.ADD, x=mixed, other=x)
             if index == len(spec.layers) - 1:  # Nothing after this has a state, so rows with no output end here.
                 x = net(op.TAKE_ROWS, x=x)
@@ -65,11 +68,11 @@ def _gated_delta_net(net: Builder, spec: ModelSpec, gdn: GdnSpec, x: Buffer) -> 
     return _linear(net, y, "linear_attn.out_proj", HIDDEN)
 
 
-def _attention(net: Builder, spec: ModelSpec, x: Buffer, angles: Buffer) -> Buffer:
-    queries, kv = HEAD_DIM * spec.attention.heads, HEAD_DIM * spec.attention.kv_heads
+def _attention(net: Builder, spec: ModelSpec, x: Buffer, angles: Buffer, kv: Kv) -> Buffer:
+    queries, kv_width = HEAD_DIM * spec.attention.heads, HEAD_DIM * spec.attention.kv_heads
     q = _linear(net, x, "self_attn.q_proj", queries * 2 if spec.attention.gated else queries)
-    k = _linear(net, x, "self_attn.k_proj", kv)
-    v = _linear(net, x, "self_attn.v_proj", kv)
+    k = _linear(net, x, "self_attn.k_proj", kv_width)
+    v = _linear(net, x, "self_attn.v_proj", kv_width)
 
     gate = net(op.SLICE, x=q, period=HEAD_DIM * 2, offset=HEAD_DIM, dim=HEAD_DIM, width=queries, when="output_gate")
     q = net(op.SLICE, x=q, period=HEAD_DIM * 2, offset=0, dim=HEAD_DIM, width=queries, when="output_gate")
@@ -78,8 +81,14 @@ def _attention(net: Builder, spec: ModelSpec, x: Buffer, angles: Buffer) -> Buff
     q = net(op.ROPE, x=q, angles=angles, dim=HEAD_DIM)
     k = net(op.ROPE, x=k, angles=angles, dim=HEAD_DIM)
 
-    keys, values = (State(name, (PAGES, PAGE, KV_HEADS, HEAD_DIM)) for name in ("keys", "values"))
-    y = net(op.ATTENTION, q=q, k=k, v=v, keys=keys, values=values)
+    keys, values = _pages("keys", HEAD_DIM), _pages("values", HEAD_DIM)
+    if kv == "q8":
+        key_scales, value_scales = (_pages(name, HEAD_DIM // op.KV_BLOCK) for name in ("key_scales", "value_scales"))
+        y = net(
+            op.ATTENTION_Q8, q=q, k=k, v=v, keys=keys, values=values, key_scales=key_scales, value_scales=value_scales
+        )
+    else:
+        y = net(op.ATTENTION, q=q, k=k, v=v, keys=keys, values=values)
     y = net(op.SIGMOID_GATE, x=y, other=gate, when="output_gate")
     return _linear(net, y, "self_attn.o_proj", HIDDEN)
 
@@ -96,6 +105,10 @@ def _linear(net: Builder, x: Buffer, name: str, width: Dim) -> Buffer:
 
 def _norm(net: Builder, spec: ModelSpec, x: Buffer, name: str, dim: Dim = HIDDEN, when: str | None = None) -> Buffer:
     return net(op.RMS_NORM, x=x, weight=Weight(name, (dim,)), eps=spec.norm_eps, when=when)
+
+
+def _pages(name: str, width: Dim) -> State:
+    return State(name, (PAGES, PAGE, KV_HEADS, width))
 
 
 def _sizes(spec: ModelSpec) -> dict[str, int]:

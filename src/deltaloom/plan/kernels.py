@@ -3,13 +3,17 @@
 A kernel with a state reads it as zero for a sequence whose first row is at position 0, so a slot needs no clearing.
 """
 
-from deltaloom.formats.dtypes import F16, I32, WEIGHT_TYPES
+from dataclasses import replace
+
+from deltaloom.formats.dtypes import F16, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan.buffers import Layout, Sizes, Storage
 from deltaloom.plan.contract import Access, Backward, KernelSpec, Port, reads, writes
 from deltaloom.plan.cost import Cost
 
 L2_NORM_EPS = 1e-6
 HALF_MAX = 65504.0  # Keys and values are clipped to it, as an infinity would spoil the rest of their sequence.
+KV_BLOCK = 32  # Channels of an int8 key or value that share a scale. An outlier coarsens only its own block.
+LARGEST_CODE = 127
 
 
 def _free(_: Sizes) -> Cost:
@@ -35,13 +39,21 @@ def _boundary(name: str, *variables: str) -> Port:
     return Port(name, Access.UPDATE, shape, state=(Layout.BOUNDARY, Storage.CONTIGUOUS), touched=touched)
 
 
-def paged(name: str, access: Access = Access.UPDATE) -> Port:
+def _paged(name: str, access: Access, dtype: DType, width: str) -> Port:
     def touched(n: Sizes) -> tuple[int, int]:
-        row = n["kv_heads"] * n["dim"]
+        row = n["kv_heads"] * n[width]
         return n["attended"] * row * (Access.READ in access), n["rows"] * row * (Access.WRITE in access)
 
-    shape = "pages page_tokens kv_heads dim"
-    return Port(name, access, shape, (F16,), state=(Layout.PREFIX, Storage.PAGED), touched=touched)
+    shape = f"pages page_tokens kv_heads {width}"
+    return Port(name, access, shape, (dtype,), state=(Layout.PREFIX, Storage.PAGED), touched=touched)
+
+
+def kv_ports(dtype: DType, access: Access = Access.UPDATE) -> tuple[Port, ...]:
+    return tuple(_paged(name, access, dtype, "dim") for name in ("keys", "values"))
+
+
+def kv_scale_ports(access: Access = Access.UPDATE) -> tuple[Port, ...]:
+    return tuple(_paged(name, access, F16, "blocks") for name in ("key_scales", "value_scales"))
 
 
 def _gathered(name: str, shape: str, count: str, *, weight: bool = False) -> Port:
@@ -50,6 +62,8 @@ def _gathered(name: str, shape: str, count: str, *, weight: bool = False) -> Por
 
 
 _X, _Y = reads("x", "rows width"), writes("y", "rows width")
+_QKV = reads("q", "rows heads*dim"), reads("k", "rows kv_heads*dim"), reads("v", "rows kv_heads*dim")
+_HEADS = writes("y", "rows heads*dim")
 _POSITIONS = reads("positions", "rows", I32)
 SEQUENCE_PORTS = _POSITIONS, reads("spans", "sequences 2", I32), reads("sequence_slots", "sequences", I32)
 PAGE_PORTS = _POSITIONS, reads("row_sequences", "rows", I32), reads("page_table", "sequences sequence_pages", I32)
@@ -136,17 +150,16 @@ ROPE = KernelSpec(
 # row itself. Query head h reads KV head h // (heads / kv_heads).
 ATTENTION = KernelSpec(
     "attention",
-    (
-        reads("q", "rows heads*dim"),
-        reads("k", "rows kv_heads*dim"),
-        reads("v", "rows kv_heads*dim"),
-        *PAGE_PORTS,
-        paged("keys"),
-        paged("values"),
-        writes("y", "rows heads*dim"),
-    ),
+    (*_QKV, *PAGE_PORTS, *kv_ports(F16), _HEADS),
     lambda n: Cost(attention_ops=4 * n["attended"] * n["heads"] * n["dim"]),
     backward=Backward(("q", "k", "v"), ("q", "k", "v")),
+)
+
+# The same, where each block of KV_BLOCK channels of a token is stored as scale * codes:
+#     scale = max(|x|) / LARGEST_CODE, rounded to F16;  codes = x / scale, rounded to even and clipped to LARGEST_CODE
+# Codes are 0 where the scale is 0 or NaN.
+ATTENTION_Q8 = replace(
+    ATTENTION, name="attention_q8", ports=(*_QKV, *PAGE_PORTS, *kv_ports(I8), *kv_scale_ports(), _HEADS)
 )
 
 # y[t] = silu(sum over j of weight[:, j] * x[t - history + j]). The window holds the last `history` = taps - 1 rows

@@ -11,6 +11,7 @@ import numpy as np
 from deltaloom.backends.cpu import compiler, launches, native, panels
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.formats.dtypes import F16
+from deltaloom.plan.kernels import KV_BLOCK
 
 isa = Isa("plain", 4, 4, True, "nehalem", "")
 
@@ -26,12 +27,13 @@ np.testing.assert_array_equal(y[0], halves)
 exact = np.unique(y[np.isfinite(y)])
 ties = (exact[1:] + exact[:-1]) / 2
 x = np.concatenate([exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [np.nan]], dtype=np.float32)
-x = np.pad(x, (0, -len(x) % isa.panel))
+x = np.pad(x, (0, -len(x) % KV_BLOCK))
 keys = np.zeros((1, 1, 1, len(x), isa.panel), np.float16)
 values = np.zeros((1, 1, len(x) // isa.panel, 1, isa.panel), np.float16)
 tables = dict(positions=zero, row_sequences=zero, page_table=zero[None], turns=np.zeros((1, 1, 2), np.int32))
 sizes = dict(heads=1, kv_heads=1, dim=len(x))
-run("attention.store_kv", isa, k=x[None], v=x[None], keys=keys, values=values, **tables, **sizes)
+pages = dict(keys=keys, values=values, key_scales=None, value_scales=None)
+run("attention.store_kv", isa, k=x[None], v=x[None], **pages, **tables, **sizes)
 np.testing.assert_array_equal(values.ravel(), x.astype(np.float16))
 """
 

@@ -1,9 +1,10 @@
 """Contracts of the kernels that only this back end has. Each computes what the steps that it replaces do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
-from deltaloom.formats.dtypes import F32, I32, WEIGHT_TYPES, DType
+from deltaloom.formats.dtypes import F32, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.contract import Access, KernelSpec, Port, reads, writes
@@ -56,33 +57,40 @@ ROTATE = KernelSpec(
     ("period", "offset", "dim", "eps"),
 )
 
-# Attention in two stages, as every key must be in its page before any row reads it. `turns` holds a 64-bit count of
-# merged segments, and `softmax` the running peak and mass. `gate` is sliced as `SLICE` does, and is a sigmoid gate.
-STORE_KV = KernelSpec(
-    "store_kv",
-    (
+
+def _page_ports(kv: DType, access: Access) -> tuple[Port, ...]:
+    scales = (replace(port, optional=kv != I8) for port in op.kv_scale_ports(access))
+    return *op.PAGE_PORTS, *op.kv_ports(kv, access), *scales
+
+
+@cache
+def store_kv(kv: DType) -> KernelSpec:
+    """Attention's first stage: every key must be in its page before any row reads it."""
+    ports = (
         reads("k", "rows kv_heads*dim"),
         reads("v", "rows kv_heads*dim"),
-        *op.PAGE_PORTS,
-        *(op.paged(name, Access.WRITE) for name in ("keys", "values")),
+        *_page_ports(kv, Access.WRITE),
         writes("turns", "rows heads 2", I32),
-    ),
-    lambda _: Cost(),
-)
-ATTEND = KernelSpec(
-    "attend",
-    (
+    )
+    return KernelSpec("store_kv", ports, lambda _: Cost())
+
+
+@cache
+def attend(kv: DType) -> KernelSpec:
+    """The second stage. `turns` holds a 64-bit count of merged segments, and `softmax` the running peak and mass.
+
+    `gate` is sliced as `SLICE` does, and is a sigmoid gate.
+    """
+    ports = (
         reads("q", "rows heads*dim"),
         reads("gate", "rows heads*period", optional=True),
-        *op.PAGE_PORTS,
-        *(op.paged(name, Access.READ) for name in ("keys", "values")),
+        *_page_ports(kv, Access.READ),
         Port("turns", Access.UPDATE, "rows heads 2", (I32,)),
         writes("softmax", "rows heads 2"),
         writes("y", "rows heads*dim"),
-    ),
-    op.ATTENTION.operations,
-    ("period", "offset"),
-)
+    )
+    return KernelSpec("attend", ports, op.ATTENTION.operations, ("period", "offset"))
+
 
 # All of a GDN layer between its projections.
 GATED_DELTA_NET = KernelSpec(

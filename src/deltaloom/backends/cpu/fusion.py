@@ -71,8 +71,10 @@ def _rotate(graph: Graph, step: Step) -> Sequence[Step] | None:
 
 
 def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:
-    gated = graph.source(step, "x", op.ATTENTION) if step.kernel is op.SIGMOID_GATE else None
-    if (attention := gated or step).kernel is not op.ATTENTION:
+    gated = None
+    if step.kernel is op.SIGMOID_GATE:
+        gated = graph.source(step, "x", op.ATTENTION) or graph.source(step, "x", op.ATTENTION_Q8)
+    if (attention := gated or step).kernel not in (op.ATTENTION, op.ATTENTION_Q8):
         return None
     n, bindings, y = graph.plan.variables(attention), dict(attention.bindings), graph.buffers[step.bindings["y"]]
     place: dict[str, float] = {"period": n["dim"], "offset": 0}
@@ -81,7 +83,8 @@ def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:
     for name, dtype in ("turns", I32), ("softmax", F32):
         shape = y.shape[0], y.shape[1] // n["dim"], PAIR
         bindings[name] = graph.declare(Buffer(f"{y.name}.{name}", Role.ACTIVATION, dtype, shape, y.layer))
-    return [_step(step, fused.STORE_KV, bindings), _step(step, fused.ATTEND, bindings, **place)]
+    kv = graph.buffers[bindings["keys"]].dtype
+    return [_step(step, fused.store_kv(kv), bindings), _step(step, fused.attend(kv), bindings, **place)]
 
 
 def _matmul(graph: Graph, step: Step) -> Sequence[Step] | None:

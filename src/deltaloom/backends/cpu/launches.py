@@ -11,6 +11,7 @@ from deltaloom.backends.cpu.tiling import CHUNK, MOST_HEADS, RUN_TOKENS, SEGMENT
 from deltaloom.errors import ModelError, PlanError
 from deltaloom.formats.dtypes import WEIGHT_TYPES, DType
 from deltaloom.plan.buffers import Sizes
+from deltaloom.plan.inputs import PAGE_TOKENS
 
 SLAB_FROM_ROWS = 13  # Where unpacking a panel begins to pay. Tuned on Zen 3.
 BLOCK_ROWS = 16  # The most rows that share one reading of a segment of KV.
@@ -116,6 +117,6 @@ def _attend(isa: Isa, threads: int, n: Sizes) -> Launch:
     tile_heads = max(heads for heads in range(1, MOST_HEADS + 1) if group % heads == 0)
     block_rows = max(1, min(BLOCK_ROWS, n["rows"] // (2 * threads)))
     items = -(-n["longest"] // SEGMENT) * -(-n["rows"] // block_rows) * (n["heads"] // tile_heads)
-    scratch_bytes = 4 * (tile_heads * (SEGMENT + n["dim"]) + WIDTH)
+    scratch_bytes = 4 * (tile_heads * (SEGMENT + PAGE_TOKENS + n["dim"]) + WIDTH)
     code = variant("attention.attend", FloatTiling(isa.panel, tile_heads))
     return Launch(code, items, scratch_bytes, split=0, extra={"block_rows": block_rows})

@@ -4,17 +4,19 @@ A function takes the ports, parameters and shape variables that it names, update
 `y`. Products are taken a row at a time, so that a row's result does not depend on its batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.inputs import PAGE_TOKENS
-from deltaloom.plan.kernels import HALF_MAX, L2_NORM_EPS
+from deltaloom.plan.kernels import HALF_MAX, KV_BLOCK, L2_NORM_EPS, LARGEST_CODE
 
 Floats = NDArray[np.floating]
 Ints = NDArray[np.int32]
+Codes = NDArray[np.int8]
+Places = tuple[Ints, Ints]  # For some tokens, the page of each and its row there.
 
 SLAB_ELEMENTS = 1 << 18  # Weights are decoded a slab at a time, so no model is ever held in floats.
 
@@ -86,18 +88,37 @@ def attention(
     page_table: Ints,
     keys: Floats,
     values: Floats,
+    dim: int,
 ) -> Floats:
-    kv_heads, dim = keys.shape[2:]
-    places = page_table[row_sequences, positions // PAGE_TOKENS], positions % PAGE_TOKENS
-    keys[places], values[places] = (_heads(x, dim).clip(-HALF_MAX, HALF_MAX) for x in (k, v))
-    rows = []
-    for query, position, sequence in zip(q, positions, row_sequences, strict=True):
-        seen = np.arange(position + 1)
-        places = page_table[sequence, seen // PAGE_TOKENS], seen % PAGE_TOKENS
-        scores = query.reshape(kv_heads, -1, dim) @ keys[places].astype(np.float32).transpose(1, 2, 0) * dim**-0.5
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        rows.append(weights / weights.sum(axis=-1, keepdims=True) @ values[places].astype(np.float32).swapaxes(0, 1))
-    return np.stack(rows)
+    def read(places: Places) -> tuple[Floats, Floats]:
+        return keys[places].astype(np.float32), values[places].astype(np.float32)
+
+    new = _places(page_table, row_sequences, positions)
+    keys[new], values[new] = _clipped(k, dim), _clipped(v, dim)
+    return _attend(q, positions, row_sequences, page_table, read)
+
+
+def attention_q8(
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    positions: Ints,
+    row_sequences: Ints,
+    page_table: Ints,
+    keys: Codes,
+    values: Codes,
+    key_scales: Floats,
+    value_scales: Floats,
+    dim: int,
+) -> Floats:
+    def read(places: Places) -> tuple[Floats, Floats]:
+        key_steps, value_steps = _each_channel(key_scales[places], dim), _each_channel(value_scales[places], dim)
+        return keys[places] * key_steps, values[places] * value_steps
+
+    new = _places(page_table, row_sequences, positions)
+    keys[new], key_scales[new] = _encoded(_clipped(k, dim))
+    values[new], value_scales[new] = _encoded(_clipped(v, dim))
+    return _attend(q, positions, row_sequences, page_table, read)
 
 
 def causal_conv(
@@ -144,6 +165,39 @@ def delta_rule(
 
 def _heads(x: Floats, dim: int) -> Floats:
     return x.reshape(len(x), -1, dim)
+
+
+def _places(page_table: Ints, sequences: Ints, positions: Ints) -> Places:
+    return page_table[sequences, positions // PAGE_TOKENS], positions % PAGE_TOKENS
+
+
+def _clipped(x: Floats, dim: int) -> Floats:
+    return _heads(x, dim).clip(-HALF_MAX, HALF_MAX)
+
+
+def _encoded(x: Floats) -> tuple[Codes, Floats]:
+    dim = x.shape[-1]
+    scales = (np.maximum.reduceat(np.abs(x), range(0, dim, KV_BLOCK), axis=-1) / LARGEST_CODE).astype(np.float16)
+    steps = _each_channel(scales, dim)
+    codes = np.divide(x, steps, out=np.zeros_like(x), where=steps > 0)
+    return np.rint(codes).clip(-LARGEST_CODE, LARGEST_CODE).astype(np.int8), scales
+
+
+def _each_channel(scales: Floats, dim: int) -> Floats:
+    return scales.astype(np.float32).repeat(KV_BLOCK, axis=-1)[..., :dim]
+
+
+def _attend(
+    q: Floats, positions: Ints, row_sequences: Ints, page_table: Ints, read: Callable[[Places], tuple[Floats, Floats]]
+) -> Floats:
+    rows = []
+    for query, position, sequence in zip(q, positions, row_sequences, strict=True):
+        keys, values = read(_places(page_table, sequence, np.arange(position + 1, dtype=np.int32)))
+        _, kv_heads, dim = keys.shape
+        scores = query.reshape(kv_heads, -1, dim) @ keys.transpose(1, 2, 0) * dim**-0.5
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        rows.append(weights / weights.sum(axis=-1, keepdims=True) @ values.swapaxes(0, 1))
+    return np.stack(rows)
 
 
 def _rows_with_state(state: Floats, positions: Ints, spans: Ints, slots: Ints) -> Iterator[tuple[int, Floats]]:

@@ -5,6 +5,9 @@ A page of one head is a few float panels, so both products are the matmul's inne
     keys     [kv_heads, pages, PAGE_TOKENS / panel, dim, panel]
     values   [kv_heads, pages, dim / panel, PAGE_TOKENS, panel]
 
+They are F16, or int8 codes where scales [kv_heads, pages, dim / KV_BLOCK, PAGE_TOKENS] are bound. Codes are multiplied
+as they are: a key's scale goes on its block's share of the score, and a value's on its weight.
+
 A row takes its softmax over each segment of absolute positions alone, and merges the segments in order. So its
 result depends neither on the batch nor on which thread takes which segment.
 """
@@ -13,23 +16,38 @@ import math
 
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.kernels.products import float_product
+from deltaloom.backends.cpu.kernels.quantize import MAGNITUDE
 from deltaloom.backends.cpu.kernels.rows import copy_row
 from deltaloom.backends.cpu.panels import FloatTiling
 from deltaloom.backends.cpu.tiling import SEGMENT, WIDTH
-from deltaloom.backends.cpu.vector.bridge import routine
-from deltaloom.backends.cpu.vector.maths import exp, sigmoid
+from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.maths import ROUNDER, exp, sigmoid
 from deltaloom.backends.cpu.vector.threads import atomic_swap, await_value
-from deltaloom.backends.cpu.vector.tiles import clip, convert, fma, full, iota, largest, maximum, sqrt, total, where
-from deltaloom.backends.cpu.vector.values import F32, I64, View
+from deltaloom.backends.cpu.vector.tiles import (
+    clip,
+    convert,
+    fma,
+    full,
+    iota,
+    largest,
+    maximum,
+    split,
+    sqrt,
+    total,
+    where,
+)
+from deltaloom.backends.cpu.vector.values import F16, F32, I8, I32, I64, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import (
     Bytes,
+    Bytes5,
     Floats2,
     Floats3,
-    Halves5,
+    Halves4,
     Ints,
     Ints2,
     Ints3,
     load,
+    prefetch,
     present,
     rows_from,
     rows_of,
@@ -38,7 +56,7 @@ from deltaloom.backends.cpu.vector.views import (
     typed,
 )
 from deltaloom.plan.inputs import PAGE_TOKENS
-from deltaloom.plan.kernels import HALF_MAX
+from deltaloom.plan.kernels import HALF_MAX, KV_BLOCK, LARGEST_CODE
 
 PEAK, MASS = range(2)  # Of a softmax so far: its largest score, and the sum of exp(score - peak).
 
@@ -53,8 +71,10 @@ def store_kv(
     positions: Ints,
     row_sequences: Ints,
     page_table: Ints2,
-    keys: Halves5,
-    values: Halves5,
+    keys: Bytes5,
+    values: Bytes5,
+    key_scales: Halves4,
+    value_scales: Halves4,
     turns: Ints3,
     heads: int,
     kv_heads: int,
@@ -64,13 +84,36 @@ def store_kv(
     for row in range(start, stop):
         page, token = page_table[row_sequences[row], positions[row] // PAGE_TOKENS], positions[row] % PAGE_TOKENS
         for head in range(kv_heads):
-            for strip in range(dim // isa.panel):
-                at = head * dim + strip * isa.panel
-                key, value = clip(load(k[row], at, isa.panel), HALF_MAX), clip(load(v[row], at, isa.panel), HALF_MAX)
-                scatter(rows_from(keys[head, page, token // isa.panel], strip * isa.panel), token % isa.panel, key)
-                store(values[head, page, strip, token], 0, value)
+            key_page, value_page = keys[head, page], values[head, page]
+            for block in range(dim // KV_BLOCK):
+                at = block * KV_BLOCK
+                key = clip(load(k[row], head * dim + at, KV_BLOCK), HALF_MAX)
+                value = clip(load(v[row], head * dim + at, KV_BLOCK), HALF_MAX)
+                if present(key_scales):
+                    key_codes = _encode(key, key_scales[head, page, block] + token)
+                    value_codes = _encode(value, value_scales[head, page, block] + token)
+                    _place(isa, key_codes, value_codes, typed(key_page, I8), typed(value_page, I8), token, at)
+                else:
+                    _place(isa, key, value, typed(key_page, F16), typed(value_page, F16), token, at)
         for head in range(heads):
             typed(turns[row, head], I64)[0] = 0
+
+
+@inline
+def _encode(block: Tile, scale: View) -> Tile:
+    """Stores a block's scale, and returns its codes."""
+    scale[0] = largest(block.bits(I32) & MAGNITUDE).bits(F32) / LARGEST_CODE
+    codes = where(scale[0] > 0, clip(block / scale[0], LARGEST_CODE), 0)
+    return (codes + ROUNDER).bits(I32).to(I8)
+
+
+@inline
+def _place(isa: Isa, key: Tile, value: Tile, key_page: View, value_page: View, token: Index, at: Index) -> None:
+    """Stores one token's channels from `at` on."""
+    panel_bits = isa.panel.bit_length() - 1
+    scatter(rows_from(key_page[token >> panel_bits], at), token & isa.panel - 1, key)
+    for index, strip in enumerate(split(value, isa.panel)):
+        store(value_page[(at >> panel_bits) + index, token], 0, strip)
 
 
 @routine
@@ -84,8 +127,10 @@ def attend(
     positions: Ints,
     row_sequences: Ints,
     page_table: Ints2,
-    keys: Halves5,
-    values: Halves5,
+    keys: Bytes5,
+    values: Bytes5,
+    key_scales: Halves4,
+    value_scales: Halves4,
     turns: Ints3,
     softmax: Floats3,
     y: Floats2,
@@ -105,6 +150,7 @@ def attend(
     scores = rows_of(typed(scratch, F32), SEGMENT)
     own_softmax = rows_of(scores[tiling.rows], 2)
     mixed = rows_of(scores[tiling.rows] + WIDTH, dim)
+    scaled = rows_of(mixed[tiling.rows], PAGE_TOKENS)
     for item in range(start, stop):
         segment, block, first_head = item // (tiles * blocks), item // tiles % blocks, item % tiles * tiling.rows
         kv_head = first_head // (heads // kv_heads)
@@ -113,10 +159,11 @@ def attend(
             if remaining <= 0:
                 continue
             count, pages = min(remaining, SEGMENT), page_table[row_sequences[row]] + segment * (SEGMENT // PAGE_TOKENS)
-            _score(tiling, rows_of(q[row] + first_head * dim, dim), keys[kv_head], pages, count, dim, scores)
+            queries = rows_of(q[row] + first_head * dim, dim)
+            _score(tiling, queries, keys[kv_head], key_scales[kv_head], pages, count, dim, scores)
             for head in range(tiling.rows):
                 _weigh(scores[head], count, own_softmax[head])
-            _mix(tiling, scores, values[kv_head], pages, count, dim, mixed)
+            _mix(tiling, scores, values[kv_head], value_scales[kv_head], pages, count, dim, scaled, mixed)
 
             turn = typed(turns[row, first_head], I64)
             await_value(turn, 0, segment)
@@ -129,12 +176,22 @@ def attend(
 
 
 @routine
-def _score(tiling: FloatTiling, queries: View, keys: View, pages: View, count: int, dim: int, scores: View) -> None:
-    scale = 1 / sqrt(convert(dim, F32))
+def _score(
+    tiling: FloatTiling, queries: View, keys: View, scales: View, pages: View, count: int, dim: int, scores: View
+) -> None:
+    factor, zeros = 1 / sqrt(convert(dim, F32)), full(0, tiling.lanes, tiling.rows)
     for first in range(0, count, tiling.lanes):
-        panel = keys[pages[first // PAGE_TOKENS], first % PAGE_TOKENS // tiling.lanes, 0]
-        products = float_product(tiling, full(0, tiling.lanes, tiling.rows), queries, panel, dim)
-        store(scores, first, products * scale)
+        page, token = pages[first // PAGE_TOKENS], first % PAGE_TOKENS
+        panel, products = keys[page, token // tiling.lanes], zeros
+        if present(scales):
+            for block in range(dim // KV_BLOCK):
+                at = block * KV_BLOCK
+                prefetch(scales[page + 1, block], token)
+                share = float_product(tiling, zeros, queries + at, typed(panel[at], I8), KV_BLOCK)
+                products = fma(share, load(scales[page, block], token, tiling.lanes), products)
+        else:
+            products = float_product(tiling, zeros, queries, typed(panel[0], F16), dim)
+        store(scores, first, products * factor)
 
 
 @routine
@@ -154,13 +211,31 @@ def _weigh(scores: View, count: int, softmax: View) -> None:
 
 
 @routine
-def _mix(tiling: FloatTiling, weights: View, values: View, pages: View, count: int, dim: int, mixed: View) -> None:
+def _mix(
+    tiling: FloatTiling,
+    weights: View,
+    values: View,
+    scales: View,
+    pages: View,
+    count: int,
+    dim: int,
+    scaled: View,
+    mixed: View,
+) -> None:
     for first in range(0, count, PAGE_TOKENS):
-        page, tokens = values[pages[first // PAGE_TOKENS]], min(PAGE_TOKENS, count - first)
+        page, tokens = pages[first // PAGE_TOKENS], min(PAGE_TOKENS, count - first)
         for strip in range(dim // tiling.lanes):
-            at = strip * tiling.lanes
+            at, panel = strip * tiling.lanes, values[page, strip, 0]
+            if present(scales) and at % KV_BLOCK == 0:
+                prefetch(scales[page + 1, at // KV_BLOCK], 0, PAGE_TOKENS)
+                for token in range(0, tokens, WIDTH):
+                    steps = load(scales[page, at // KV_BLOCK], token, WIDTH)
+                    store(scaled, token, load(weights, first + token, WIDTH, tiling.rows) * steps)
             sums = load(mixed, at, tiling.lanes, tiling.rows) if first else full(0, tiling.lanes, tiling.rows)
-            store(mixed, at, float_product(tiling, sums, weights + first, page[strip, 0], tokens))
+            if present(scales):
+                store(mixed, at, float_product(tiling, sums, scaled, typed(panel, I8), tokens))
+            else:
+                store(mixed, at, float_product(tiling, sums, weights + first, typed(panel, F16), tokens))
 
 
 @routine

@@ -105,5 +105,5 @@ def float_product(tiling: FloatTiling, sums: Tile, x: View, panel: View, depth: 
 def _add_columns(tiling: FloatTiling, sums: Tile, x: View, panel: View, count: int) -> Tile:
     prefetch(panel, 8 * PREFETCH_BYTES // panel.element.bits, count * tiling.lanes)
     for column in range(count):
-        sums = fma(load(x, column, 1, tiling.rows), load(panel, column * tiling.lanes, tiling.lanes), sums)
+        sums = fma(load(x, column, 1, tiling.rows), load(panel, column * tiling.lanes, tiling.lanes).to(F32), sums)
     return sums

@@ -28,11 +28,12 @@ LINE = 64  # Bytes in a cache line.
 # A kernel's annotations give each view's element and number of axes.
 Bytes = Annotated[View, U8, 1]
 Bytes2 = Annotated[View, U8, 2]
+Bytes5 = Annotated[View, U8, 5]
 Floats = Annotated[View, F32, 1]
 Floats2 = Annotated[View, F32, 2]
 Floats3 = Annotated[View, F32, 3]
 Floats5 = Annotated[View, F32, 5]
-Halves5 = Annotated[View, F16, 5]
+Halves4 = Annotated[View, F16, 4]
 Ints = Annotated[View, I32, 1]
 Ints2 = Annotated[View, I32, 2]
 Ints3 = Annotated[View, I32, 3]

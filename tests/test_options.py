@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from deltaloom.errors import OptionError, RequestError
-from deltaloom.options import EngineOptions, GenerationOptions, check_options
+from deltaloom.options import EngineOptions, GenerationOptions, check_options, size_text
 
 
 def test_values_become_plain_types_and_none_means_unset():
@@ -41,3 +41,26 @@ def test_a_bad_setting_is_refused_by_name(name, values):
 def test_a_bad_engine_option_is_refused_by_name(given):
     with pytest.raises(OptionError, match=f"{min(given)} must be"):
         check_options(EngineOptions, given, OptionError)
+
+
+@pytest.mark.parametrize(
+    ("given", "nbytes"),
+    [("6G", 6 << 30), ("512m", 512 << 20), ("1.5GiB", 3 << 29), ("2 TB", 2 << 40), ("4096", 4096), (np.int64(7), 7)],
+)
+def test_a_size_becomes_bytes(given, nbytes):
+    checked = check_options(EngineOptions, {"memory": given, "cache_size": given}, OptionError)
+    assert repr(checked) == repr({"memory": nbytes, "cache_size": nbytes})
+
+
+@pytest.mark.parametrize("given", ["", "G", "-1G", "0M", "6X", "1e9", "nan", "9" * 400, 1.5, True, 0, [1]])
+def test_a_bad_size_is_refused(given):
+    with pytest.raises(OptionError, match="memory must be a size"):
+        check_options(EngineOptions, {"memory": given}, OptionError)
+
+
+@pytest.mark.parametrize("nbytes", [2**20 + 1, 2**30 - 1, 2**30, 17 * 2**30 + 12345])
+def test_the_text_of_a_size_reads_back_rounded_as_asked(nbytes):
+    low, high = (
+        check_options(EngineOptions, {"memory": size_text(nbytes, up=up)}, OptionError) for up in (False, True)
+    )
+    assert low["memory"] <= nbytes <= high["memory"] <= low["memory"] + 11 * 2**20

@@ -3,7 +3,9 @@
 An option that is left out, or None, takes its default. This module imports nothing slow, since `--help` needs it.
 """
 
+import math
 import os
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,19 +18,23 @@ from deltaloom.errors import DeltaloomError
 
 Device = Literal["auto", "cpu", "reference"]
 Quant = Literal["q8", "q6", "q4"]
+Kv = Literal["f16", "q8"]
 
 # These keep an edited logit far inside float32, even after a frequency penalty for each token of a full context.
 LARGEST_PENALTY = 1000
 LARGEST_BIAS = 10_000
 
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?) ?(?:([KMGT])(?:i?B)?|B?)", re.ASCII | re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Option:
-    """An option's help line and, for a number, its range."""
+    """An option's help line and, for a number, its range. A `size` is a number of bytes, or text such as 6G."""
 
     help: str
     low: float | None = None
     high: float | None = None
+    size: bool = False
 
 
 class EngineOptions(TypedDict, total=False):
@@ -36,7 +42,16 @@ class EngineOptions(TypedDict, total=False):
     threads: Annotated[int | None, Option("Compute threads. Default: the cores that this process may use.", 1, 1024)]
     context: Annotated[int | None, Option("The most tokens in one sequence. Default: what fits in memory.", 2)]
     slots: Annotated[int | None, Option("Sequences in one step. Default: what fits, up to 8; 1 for run.", 1, 256)]
+    memory: Annotated[
+        str | int | None, Option("The memory budget, such as 6G. Default: a safe share of what is free.", size=True)
+    ]
     quant: Annotated[Quant | None, Option("Quantise float weights on load.")]
+    kv: Annotated[Kv | None, Option("How keys and values are kept; q8 takes half the memory. Default: f16.")]
+    snapshots: Annotated[
+        int | None, Option("States that the prefix cache keeps; 0 turns it off. Default: what fits.", 0, 65_536)
+    ]
+    cache_dir: Annotated[Path | str | None, Option("Keep checkpoints of conversations in this folder too.")]
+    cache_size: Annotated[str | int | None, Option("The most that the cache folder holds. Default: 8G.", size=True)]
     chat_template: Annotated[Path | str | None, Option("A Jinja file to use in place of the model's template.")]
 
 
@@ -88,8 +103,16 @@ def check_options(group: type, values: Mapping[str, Any], error: type[DeltaloomE
     return checked
 
 
+def size_text(nbytes: int, *, up: bool = True) -> str:
+    """A size as an option takes it, rounded up or down to a MiB or, from 1 GiB, to a hundredth of one."""
+    rounded = math.ceil if up else math.floor
+    return f"{rounded(nbytes / 2**20)}M" if nbytes < 2**30 else f"{rounded(100 * nbytes / 2**30) / 100:.2f}G"
+
+
 def _convert(value: Any, kind: Any, option: Option) -> Any:
     origin = get_origin(kind)
+    if option.size:
+        return _size(value)
     if kind in (int, float):
         return _number(value, kind, option.low, option.high)
     if origin is Literal:
@@ -118,6 +141,16 @@ def _number(value: Any, kind: type, low: float | None, high: float | None = None
     _require(isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool), wanted)
     _require((low is None or value >= low) and (high is None or value <= high), wanted)  # NaN fails both.
     return kind(value)
+
+
+def _size(value: Any) -> int:
+    """Every unit is a power of 1024, however it is spelt."""
+    if isinstance(value, str) and (parts := _SIZE.fullmatch(value.strip())):
+        value = int(float(parts[1]) * 1024 ** " KMGT".index((parts[2] or " ").upper()))
+    _require(
+        isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0, "a size such as 512M or 6G"
+    )
+    return int(value)
 
 
 def _require(holds: object, wanted: str) -> None:

@@ -1,58 +1,127 @@
+import random
 import re
+from dataclasses import replace
 
 import pytest
 
-from deltaloom.engine.sizing import LEAST_CONTEXT, SAFE_SHARE, USEFUL_CONTEXT, fit_plan
+from deltaloom.engine import sizing
+from deltaloom.engine.sizing import FEW_SNAPSHOTS, SAFE_SHARE, SMALL_CONTEXT, USEFUL_CONTEXT, fit
 from deltaloom.errors import OptionError
-from deltaloom.plan.arena import ARENA_ROLES, lay_out
+from deltaloom.formats.bare_config import read_bare_config
+from deltaloom.options import EngineOptions, check_options
+from tests.formats.files import SHARED, needs_shared
 
-MIB = 2**20
-PAGE_BYTES = 64 * 2 * 2 * 128 * 2 + 4  # Keys and values of 2 heads of 128 in F16, and an entry in the page table.
+MIB, GIB = 2**20, 2**30
+PAGE_BYTES = 64 * 2 * 2 * 128 * 2  # Keys and values of 2 heads of 128 in F16.
 
 
 @pytest.fixture
-def fit(tiny_checkpoint):
-    return lambda free, context=None, slots=None: fit_plan(
-        tiny_checkpoint.spec, tiny_checkpoint.tensors, context, slots, free
-    )
+def fitted(tiny_checkpoint):
+    def fitted(available=64 * GIB, **options):
+        checked = check_options(EngineOptions, {"threads": 2, **options}, OptionError)
+        return fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, checked, available)
+
+    return fitted
 
 
-def planned_bytes(plan):
-    own = sum(buffer.nbytes(plan.sizes) for buffer in plan.used.values() if buffer.role not in ARENA_ROLES)
-    return own + lay_out(plan, [[step] for step in plan.steps]).nbytes
+@pytest.fixture
+def floor(fitted):
+    """The least that the model loads in."""
+    return fitted(context=256, slots=1, snapshots=0).memory.total_bytes
 
 
-def test_with_room_every_slot_gets_the_models_whole_context(fit):
-    _, capacity = fit(2**34)
-    assert (capacity.context, capacity.slots, capacity.pages) == (32768, 8, 8 * 512)
+def test_with_room_every_slot_gets_the_models_whole_context(fitted):
+    chosen = fitted()
+    capacity = chosen.capacity
+    assert (capacity.context, capacity.slots, capacity.snapshots, capacity.pages) == (32768, 8, 36, 8 * 512)
+    assert (chosen.device, chosen.plan.sizes["slots"], chosen.plan.sizes["pages"]) == ("cpu", 44, 8 * 512)
 
 
-def test_the_default_context_is_the_longest_within_the_safe_share(fit):
-    plan, capacity = fit(40 * MIB, slots=1)
-    assert plan.sizes["context"] == capacity.context > LEAST_CONTEXT
-    assert 0 <= 40 * MIB * SAFE_SHARE - planned_bytes(plan) < PAGE_BYTES
+@pytest.mark.parametrize(("snapshots", "pages"), [(0, 17), (1, 32)])
+def test_one_slot_gets_a_second_context_of_pages_only_for_snapshots(fitted, snapshots, pages):
+    assert fitted(context=1000, slots=1, snapshots=snapshots).capacity.pages == pages
 
 
-def test_default_slots_give_way_to_a_useful_context(fit):
-    _, capacity = fit(100 * MIB)
-    assert capacity.slots == 4  # Each takes 16 MiB of KV, and the rest of the plan about 12.
-    assert capacity.context >= USEFUL_CONTEXT
+def test_q8_about_halves_the_kv(fitted):
+    f16, q8 = (fitted(kv=kv).memory.parts["kv"] for kv in ("f16", "q8"))
+    assert f16 == 8 * 512 * PAGE_BYTES
+    assert f16 / 2 < q8 < 0.6 * f16
 
 
-def test_a_context_that_cannot_fit_is_refused_with_one_that_does(fit):
-    with pytest.raises(OptionError, match="would fit") as refusal:
-        fit(40 * MIB, context=32768, slots=2)
-    offered = int(re.search(r"(\d+) would fit", str(refusal.value))[1])
-    assert fit(40 * MIB, context=offered, slots=2)[1].context == offered
-    with pytest.raises(OptionError):
-        fit(40 * MIB, context=offered + 1, slots=2)
+def test_defaults_fill_a_budget_and_only_a_safe_share_of_a_machine(fitted, floor):
+    budget = floor + 30 * MIB
+    for chosen in fitted(memory=budget), fitted(int(budget / SAFE_SHARE) + 1):
+        assert SMALL_CONTEXT < chosen.capacity.context < 32768
+        assert 0 <= budget - chosen.memory.total_bytes < 2 * PAGE_BYTES
 
 
-def test_a_model_that_cannot_fit_is_refused(fit):
-    with pytest.raises(OptionError, match="smaller model"):
-        fit(MIB)
+def test_a_budget_past_the_machines_memory_is_cut_to_it(fitted, floor):
+    assert fitted(floor + 20 * MIB, memory="1T").capacity == fitted(floor + 20 * MIB).capacity
 
 
-def test_a_context_past_the_models_maximum_is_refused(fit):
+def test_the_machines_limit_counts_the_interpreter_once(monkeypatch, fitted, floor):
+    monkeypatch.setattr(sizing, "free_memory", lambda: floor - 20 * MIB)
+    monkeypatch.setattr(sizing, "resident_memory", lambda: 20 * MIB)
+    assert fitted(None).limit_bytes == floor
+
+
+def test_default_slots_give_way_to_a_useful_context(fitted):
+    three = fitted(context=USEFUL_CONTEXT, slots=3, snapshots=FEW_SNAPSHOTS)
+    spare_pages = three.capacity.pages - USEFUL_CONTEXT // 64 - 1
+    capacity = fitted(memory=three.memory.total_bytes - spare_pages * PAGE_BYTES).capacity
+    assert 3 <= capacity.slots < 8
+
+
+@needs_shared
+def test_snapshots_take_a_third_of_what_the_weights_leave():
+    spec, tensors = read_bare_config(SHARED / "configs" / "Qwen3.5-27B.json", "q4")
+    chosen = fit(spec, tensors, {"threads": 8, "memory": 24 * GIB}, 64 * GIB)
+    parts, each = chosen.memory.parts, chosen.memory.parts["snapshots"] / chosen.capacity.snapshots
+    assert 145 * MIB < each < 155 * MIB
+    assert abs((24 * GIB - parts["weights"]) / 3 - parts["snapshots"]) < each
+
+
+def test_what_is_given_is_kept_and_the_rest_fits(fitted, floor):
+    rng = random.Random(0)
+    for _ in range(25):
+        choices = {"context": [2, 100, 3000], "slots": [1, 3], "snapshots": [0, 2]}
+        given = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.5}
+        budget = floor + rng.randrange(12 * MIB, 80 * MIB)
+        chosen = fitted(memory=budget, device=rng.choice(["cpu", "auto"]), **given)
+        assert chosen.capacity == replace(chosen.capacity, **given)
+        assert chosen.memory.total_bytes <= budget
+        assert (chosen.capacity.pages - 1) * 64 >= chosen.capacity.context
+
+
+def offers(fitted, **options):
+    with pytest.raises(OptionError, match="would fit with") as refusal:
+        fitted(**options)
+    texts = str(refusal.value).partition("would fit with")[2].split(", or with")
+    return [{name: int(x) if x.isdigit() else x for name, x in re.findall(r"--(\w+) (\w+)", text)} for text in texts]
+
+
+def test_a_refusal_offers_the_most_of_each_option_that_fits(fitted, floor):
+    asked = {"memory": floor + 30 * MIB, "context": 16384, "slots": 16, "snapshots": 16}
+    offered = offers(fitted, **asked)
+    assert [list(offer) for offer in offered] == [["context"], ["slots"], ["snapshots"], ["memory"]]
+    for offer in offered:
+        fitted(**asked | offer)
+    for offer in offered[:3]:
+        offers(fitted, **asked | {name: value + 1 for name, value in offer.items()})
+
+
+def test_where_no_one_option_helps_a_refusal_offers_them_all(fitted, floor):
+    (offer,) = offers(fitted, available=floor + 8 * MIB, context=32768, slots=200)
+    assert list(offer) == ["context", "slots", "snapshots"]
+    fitted(floor + 8 * MIB, **offer)
+
+
+def test_a_model_that_cannot_fit_is_refused(fitted, floor):
+    fitted(floor)
+    with pytest.raises(OptionError, match=r"this machine has .* free; use a smaller model"):
+        fitted(floor - 1)
+
+
+def test_a_context_past_the_models_maximum_is_refused(fitted):
     with pytest.raises(OptionError, match="maximum of 32768"):
-        fit(2**34, context=32769)
+        fitted(context=32769)

@@ -29,7 +29,7 @@ def plan_of(*buffers, step=STEP):
         (Step(op.SIGMOID, {"x": "y", "y": "y"}), "y is read before it is written"),
         (Step(op.SIGMOID, {"x": "x", "y": "x"}), "the input x is written"),
         (Step(op.L2_NORM, STEP.bindings, {"dim": 8}), "takes the parameters"),
-        (Step(op.L2_NORM, STEP.bindings, {"dim": 7, "scale": 1.0}), "an axis of x is 64"),
+        (Step(op.L2_NORM, STEP.bindings, {"dim": 7, "scale": 1.0}), "x has an axis of 64"),
     ],
 )
 def test_a_step_that_breaks_its_contract_is_refused(step, message):
@@ -40,7 +40,7 @@ def test_a_step_that_breaks_its_contract_is_refused(step, message):
 @pytest.mark.parametrize(
     ("buffer", "message"),
     [
-        (replace(Y, shape=(ROWS, WIDTH * 2)), "an axis of y is 128"),
+        (replace(Y, shape=(ROWS, WIDTH * 2)), "y has an axis of 128"),
         (replace(Y, shape=(ROWS,)), r"y has the shape \[3\]"),
         (replace(X, dtype=I32), "does not take x, which is I32"),
         (replace(X, role=Role.STATE), "state buffers and state ports go together"),

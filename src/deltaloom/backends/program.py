@@ -20,6 +20,7 @@ class Program(Protocol):
     """A plan that is ready to run. One thread uses it at a time."""
 
     plan: Plan
+    numerics: str  # Differs between two programs of one plan whenever their states might differ in any bit.
 
     def view(self, name: str) -> NDArray[Any]:
         """The memory of an input, output or state buffer, at full capacity.

@@ -30,6 +30,11 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+def resident_memory() -> int:
+    """The bytes that this process holds now."""
+    return int(psutil.Process().memory_info().rss)
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroups and their ancestors, in cgroup v1 and v2. Only Linux has any."""
     for line in _read(root / "proc/self/cgroup").splitlines():

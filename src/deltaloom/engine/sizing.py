@@ -1,69 +1,172 @@
-"""Fits the context and the number of slots to the model, to each other and to memory."""
+"""Fits the context, the slots, the snapshots and the KV pages to the model, to each other and to memory."""
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 
+from deltaloom.backends.load import choose_device, footprint_of
+from deltaloom.engine.budget import MemoryPlan, plan_memory
+from deltaloom.engine.machine import free_memory, resident_memory, usable_cores
 from deltaloom.errors import OptionError
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.models.decoder import build_plan
-from deltaloom.plan.arena import ARENA_ROLES, lay_out
-from deltaloom.plan.buffers import Role
+from deltaloom.options import Device, EngineOptions, size_text
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 from deltaloom.plan.plan import Plan
 
-SAFE_SHARE = 0.8  # Of free memory, for what is chosen by default. The rest is for the interpreter and other programs.
+SAFE_SHARE = 0.8  # Of free memory, without a budget. The rest is for other programs.
 MOST_SLOTS = 8
-USEFUL_CONTEXT = 16_384  # A default number of slots never cuts the default context below this.
-LEAST_CONTEXT = 2048  # A default context may go past the safe share to reach this.
+USEFUL_CONTEXT = 16_384  # Default slots never cut the default context below this.
+SMALL_CONTEXT = 2048  # Defaults may go past the safe share to reach this.
+LEAST_CONTEXT = 256  # A default context is refused rather than cut further.
+FEW_SNAPSHOTS = 3  # Enough for one conversation: its system prompt, its last prompt and its last reply.
+SNAPSHOT_SHARE = 1 / 3  # Of what is left after the weights, for default snapshots.
+LEAST_OUTPUTS = 8  # Rows of logits in a step. Each takes 16 bytes for every token of the vocabulary.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What to load. `plan` is unfused, and `memory` is within `limit_bytes`."""
+
+    plan: Plan
+    capacity: Capacity
+    device: Device
+    threads: int
+    memory: MemoryPlan
+    limit_bytes: int
+
+    @property
+    def compiler_bytes(self) -> int:
+        """What is left for the processes that compile kernels, which end before weights are loaded."""
+        return self.limit_bytes - self.memory.idle_bytes
 
 
 def full_capacity(context: int, slots: int) -> Capacity:
     """A capacity in which every slot can fill its context, so that pages never run out."""
-    return Capacity(context, slots, slots * _pages(context), outputs=max(Capacity.outputs, slots))
+    return Capacity(context, slots, slots * _pages(context), outputs=max(LEAST_OUTPUTS, slots))
 
 
-def fit_plan(
-    spec: ModelSpec, tensors: Mapping[str, Tensor], context: int | None, slots: int | None, free: int
-) -> tuple[Plan, Capacity]:
-    """The plan and its capacity, with `context` and `slots` as given or, where None, fitted to `free` bytes."""
-    if context and context > spec.max_context:
-        raise OptionError(f"a context of {context} is more than the model's maximum of {spec.max_context}")
-    capacity = full_capacity(context or spec.max_context, slots or MOST_SLOTS)
-    plan = build_plan(spec, tensors, capacity)
-    memory = _Memory(plan)
-    safe = int(free * SAFE_SHARE)
-    if not slots:
-        wanted = context or min(USEFUL_CONTEXT, spec.max_context)
-        slots = next((count for count in range(MOST_SLOTS, 1, -1) if memory.context_in(safe, count) >= wanted), 1)
-    context = context or min(max(memory.context_in(safe, slots), LEAST_CONTEXT), spec.max_context)
-    fitted = full_capacity(context, slots)
-    if (needed := memory.total(fitted)) > free:
-        most = memory.context_in(free, slots)
-        remedy = f"a context of {most} would fit" if most else "use a smaller model, or a smaller quantisation of it"
-        raise OptionError(
-            f"the model needs {needed / 2**30:.2f} GiB with a context of {context} in {slots} slot{'s' * (slots > 1)}, "
-            f"but {free / 2**30:.2f} GiB is free; {remedy}{', or use fewer slots' * (slots > 1)}"
-        )
-    return plan if fitted == capacity else build_plan(spec, tensors, fitted), fitted
+def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, available: int | None = None) -> Fit:
+    """Keeps the checked `options` that are given, and chooses the rest. `available` is this machine's unless given."""
+    wanted = _Wanted(options.get("context"), options.get("slots"), options.get("snapshots"))
+    if wanted.context and wanted.context > spec.max_context:
+        raise OptionError(f"a context of {wanted.context} is more than the model's maximum of {spec.max_context}")
+    device, threads = choose_device(options.get("device") or "auto"), options.get("threads") or usable_cores()
+    plan = build_plan(spec, tensors, full_capacity(PAGE_TOKENS, 1), kv=options.get("kv") or "f16")
+    footprint = footprint_of(device, plan, threads)
+
+    @cache
+    def memory_at(capacity: Capacity) -> MemoryPlan:
+        return plan_memory(footprint, {**plan.sizes, **capacity.sizes()})
+
+    if available is None:  # The figure includes the interpreter, which has taken its share already.
+        available = free_memory() + min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)
+    budget = int(options.get("memory") or 0)
+    target, limit = (budget, budget) if 0 < budget <= available else (int(available * SAFE_SHARE), available)
+    fitter = _Fitter(memory_at, spec.max_context, target, limit)
+    if not fitter.allows(wanted):
+        raise OptionError(fitter.refusal(wanted, available))
+    capacity = fitter.choose(wanted)
+    return Fit(plan.resized(capacity.sizes()), capacity, device, threads, memory_at(capacity), limit)
 
 
-class _Memory:
-    """The bytes of a plan's buffers at other capacities."""
+@dataclass(frozen=True)
+class _Wanted:
+    """None leaves the choice to the fitter."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._sizes = plan.sizes
-        weights = sum(buffer.nbytes(plan.sizes) for buffer in plan.used.values() if buffer.role is Role.WEIGHT)
-        self._fixed = weights + lay_out(plan, [[step] for step in plan.steps]).nbytes
-        self._sized = [buffer for buffer in plan.used.values() if buffer.role not in (Role.WEIGHT, *ARENA_ROLES)]
+    context: int | None
+    slots: int | None
+    snapshots: int | None
 
-    def total(self, capacity: Capacity) -> int:
-        sizes = {**self._sizes, **capacity.sizes()}
-        return self._fixed + sum(buffer.nbytes(sizes) for buffer in self._sized)
 
-    def context_in(self, budget: int, slots: int) -> int:
-        """The longest context of whole pages that fits. Each further page costs the same."""
-        empty, one_page = (self.total(full_capacity(context, slots)) for context in (0, PAGE_TOKENS))
-        return max(budget - empty, 0) // max(one_page - empty, 1) * PAGE_TOKENS
+@dataclass(frozen=True)
+class _Fitter:
+    """Choices aim at `target` bytes. What is given may take up to `limit`."""
+
+    memory_at: Callable[[Capacity], MemoryPlan]
+    max_context: int
+    target: int
+    limit: int
+
+    def allows(self, wanted: _Wanted) -> bool:
+        return self._total(self._least(wanted)) <= self.limit
+
+    def choose(self, wanted: _Wanted) -> Capacity:
+        slots = wanted.slots or self._slots(wanted)
+        snapshots = self._snapshots(wanted, slots) if wanted.snapshots is None else wanted.snapshots
+        context = wanted.context or self._context(slots, snapshots)
+        least = _capacity(context, slots, snapshots)
+        most = max(slots, 2) * _pages(context) if slots > 1 or snapshots else least.pages
+        pages = self._most(least.pages, most, self.target, lambda pages: replace(least, pages=pages))
+        return replace(least, pages=pages)
+
+    def refusal(self, wanted: _Wanted, available: int) -> str:
+        least = self._least(wanted)
+        needed = self._total(least)
+        given = [f"--{name} {value}" for name, value in vars(wanted).items() if value]
+        limit = size_text(self.limit, up=False)
+        problem = f"the model needs {size_text(needed)} of memory{' with ' * bool(given)}{' '.join(given)}, but "
+        problem += f"--memory allows {limit}" if self.limit < available else f"this machine has {limit} free"
+        remedies = self._remedies(wanted) + [f"--memory {size_text(needed)}"] * (needed < available)
+        if not remedies:
+            return f"{problem}; use a smaller model, or a smaller quantisation of it"
+        return f"{problem}; it would fit with {', or with '.join(remedies)}"
+
+    def _remedies(self, wanted: _Wanted) -> list[str]:
+        """The most of each given option that fits beside the others or, if none does, a choice of them all."""
+        remedies = []
+        for name, low in ("context", min(LEAST_CONTEXT, self.max_context)), ("slots", 1), ("snapshots", 0):
+
+            def lowered(value: int, name: str = name) -> Capacity:
+                return self._least(replace(wanted, **{name: value}))
+
+            if (given := getattr(wanted, name)) and self._total(lowered(low)) <= self.limit:
+                remedies.append(f"--{name} {self._most(low, given, self.limit, lowered)}")
+        if not remedies and self.allows(free := _Wanted(None, None, None)):
+            chosen = self.choose(free)
+            remedies.append(f"--context {chosen.context} --slots {chosen.slots} --snapshots {chosen.snapshots}")
+        return remedies
+
+    def _slots(self, wanted: _Wanted) -> int:
+        context = wanted.context or min(USEFUL_CONTEXT, self.max_context)
+        snapshots = FEW_SNAPSHOTS if wanted.snapshots is None else wanted.snapshots
+        return self._most(1, MOST_SLOTS, self.target, lambda slots: _capacity(context, slots, snapshots))
+
+    def _snapshots(self, wanted: _Wanted, slots: int) -> int:
+        def keeping(snapshots: int) -> Capacity:
+            return _capacity(wanted.context or min(SMALL_CONTEXT, self.max_context), slots, snapshots)
+
+        bare = self.memory_at(keeping(0))
+        share = int(SNAPSHOT_SHARE * (self.target - bare.allocations.get("weights", 0)))
+        generous = self._most(0, 4 * slots + 4, min(bare.total_bytes + share, self.target), keeping)
+        return generous if generous >= FEW_SNAPSHOTS else self._most(0, FEW_SNAPSHOTS, self.limit, keeping)
+
+    def _context(self, slots: int, snapshots: int) -> int:
+        def longest(tokens: int, budget: int) -> int:
+            pages = self._most(1, _pages(tokens), budget, lambda n: _capacity(n * PAGE_TOKENS, slots, snapshots))
+            return min(pages * PAGE_TOKENS, self.max_context)
+
+        return max(longest(self.max_context, self.target), longest(SMALL_CONTEXT, self.limit))
+
+    def _least(self, wanted: _Wanted) -> Capacity:
+        context = wanted.context or min(LEAST_CONTEXT, self.max_context)
+        return _capacity(context, wanted.slots or 1, wanted.snapshots or 0)
+
+    def _most(self, low: int, high: int, budget: int, capacity: Callable[[int], Capacity]) -> int:
+        """The largest number up to `high` whose capacity is within the budget, or else `low`."""
+        if self._total(capacity(high)) <= budget:
+            return high
+        return low + bisect_left(range(low + 1, high), True, key=lambda n: self._total(capacity(n)) > budget)
+
+    def _total(self, capacity: Capacity) -> int:
+        return self.memory_at(capacity).total_bytes
+
+
+def _capacity(context: int, slots: int, snapshots: int) -> Capacity:
+    """With the fewest pages that the scheduler needs: one context's, and one to copy a shared page to."""
+    return replace(full_capacity(context, slots), pages=_pages(context) + 1, snapshots=snapshots)
 
 
 def _pages(context: int) -> int:

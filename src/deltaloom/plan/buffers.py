@@ -70,7 +70,7 @@ class Buffer:
     alias_of: str | None = None
 
     def extents(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(dim.size(sizes) for dim in self.shape)
+        return tuple([dim.size(sizes) for dim in self.shape])
 
     def nbytes(self, sizes: Sizes) -> int:
         """The one size function, for whoever allocates and whoever predicts."""

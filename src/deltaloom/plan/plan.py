@@ -1,9 +1,11 @@
 """Steps and the plan that holds them. A plan that exists has passed validation."""
 
+import copy
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, Self
 
 from deltaloom.errors import PlanError
 from deltaloom.formats.dtypes import DType
@@ -11,6 +13,9 @@ from deltaloom.plan.buffers import Buffer, Role, Sizes
 from deltaloom.plan.contract import Access, KernelSpec, Port
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Extent
+
+# Looking a member up in an enum is slow, and a start does it for every port many times.
+_READ, _WRITE = Access.READ, Access.WRITE
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,42 +27,66 @@ class Step:
     params: Mapping[str, int | float] = field(default_factory=dict)
     layer: int | None = None
     condition: str | None = None
+    _bound: tuple[Sequence[tuple[Port, str]], ...] = field(init=False, repr=False)
 
-    def bound(self, access: Access = Access.UPDATE) -> Iterator[tuple[Port, str]]:
+    def __post_init__(self) -> None:
+        bound = [(port, self.bindings[port.name]) for port in self.kernel.ports if port.name in self.bindings]
+        read = [pair for pair in bound if pair[0].access is not _WRITE]
+        written = [pair for pair in bound if pair[0].access is not _READ]
+        object.__setattr__(self, "_bound", (read, written, bound))
+
+    def bound(self, access: Access = Access.UPDATE) -> Sequence[tuple[Port, str]]:
         """The bound ports that have any of `access`, each with its buffer's name."""
-        for port in self.kernel.ports:
-            if port.access & access and port.name in self.bindings:
-                yield port, self.bindings[port.name]
+        return self._bound[0 if access is _READ else 1 if access is _WRITE else 2]
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Steps in running order. `sizes` gives each dimension, with the batch's own at their limits."""
+    """Steps in running order. `sizes` gives each dimension, with the batch's own at their limits.
+
+    The ports of `checked` steps are known to suit these buffers, as they did in the plan that this one is made from.
+    """
 
     sizes: Sizes
     buffers: Mapping[str, Buffer]
     steps: tuple[Step, ...]
     conditions: Mapping[str, bool] = field(default_factory=dict)
+    checked: InitVar[Collection[Step]] = ()
+    # For a back end to keep what it derives and what holds at any capacity. `resized` plans share it.
+    derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        ready = {name for name, buffer in self.buffers.items() if buffer.role in (Role.INPUT, Role.WEIGHT, Role.STATE)}
+    def __post_init__(self, checked: Collection[Step]) -> None:
+        given = Role.INPUT, Role.WEIGHT, Role.STATE
+        ready = {name for name, buffer in self.buffers.items() if buffer.role in given}
         for buffer in self.buffers.values():
             self._check_alias(buffer)
         for index, step in enumerate(self.steps):
             try:
-                self._check_step(step, ready)
+                if step not in checked:
+                    self._check_ports(step)
+                for _, name in step.bound(_READ):
+                    if name not in ready:
+                        raise PlanError(f"{name} is read before it is written")
             except PlanError as error:
                 raise PlanError(f"step {index} ({step.kernel.name}): {error}") from None
-            ready.update(name for _, name in step.bound(Access.WRITE))
+            for _, name in step.bound(_WRITE):
+                ready.add(name)
+        used = self.used
         for name, buffer in self.buffers.items():
-            if self.owner(name).name not in self.used and not buffer.optional:
+            if (buffer.alias_of or name) not in used and not buffer.optional:
                 raise PlanError(f"no step binds the {buffer.role} buffer {name}")
 
     @cached_property
     def used(self) -> Mapping[str, Buffer]:
         """The buffers that need memory of their own, in order of first use."""
-        owners = (self.owner(name) for step in self.steps for name in step.bindings.values())
-        return {buffer.name: buffer for buffer in owners}
+        names = {name: None for step in self.steps for name in step.bindings.values()}
+        return {buffer.name: buffer for buffer in map(self.owner, names)}
+
+    def resized(self, sizes: Sizes) -> Self:
+        """The same steps with the sizes of another capacity. No check depends on those, so none is repeated."""
+        plan = copy.copy(self)
+        object.__setattr__(plan, "sizes", {**self.sizes, **sizes})
+        return plan
 
     def owner(self, name: str) -> Buffer:
         """The buffer whose memory `name` uses."""
@@ -71,22 +100,14 @@ class Plan:
     def variables(self, step: Step, extent: Extent | None = None) -> dict[str, int]:
         """The values of the step's shape variables, for one batch or at full capacity."""
         batch = extent.sizes() if extent else {}
-        sizes = {**self.sizes, **batch}
-        known = {name: value for name, value in step.params.items() if isinstance(value, int)}
-        axes = []
-        for port, name in step.bound():
-            terms, extents = port.shape.split(), self.buffers[name].extents(sizes)
-            if len(terms) != len(extents):
-                raise PlanError(f"port {port.name} takes [{port.shape}], but {name} has the shape {list(extents)}")
-            axes += [(term.split("*"), size, port, name) for term, size in zip(terms, extents, strict=True)]
-        for factors, size, port, name in sorted(axes, key=lambda axis: len(axis[0])):
-            rest = math.prod(int(factor) if factor.isdigit() else known.get(factor, 1) for factor in factors)
-            unknown = [factor for factor in factors if not factor.isdigit() and factor not in known]
-            if len(unknown) == 1 and size % rest == 0:
-                known[unknown[0]] = size // rest
-            elif unknown or size != rest:
-                raise PlanError(f"port {port.name} takes [{port.shape}] with {known}, but an axis of {name} is {size}")
-        return batch | known
+        sizes = {**self.sizes, **batch} if batch else self.sizes
+        params = tuple([(name, value) for name, value in step.params.items() if isinstance(value, int)])
+        shapes = tuple([(port.name, port.shape, self.buffers[name].extents(sizes)) for port, name in step.bound()])
+        try:
+            return batch | _solve(params, shapes)
+        except ValueError as misfit:
+            port, pattern, fault = misfit.args
+            raise PlanError(f"port {port} takes [{pattern}], but {step.bindings[port]} has {fault}") from None
 
     def step_cost(self, step: Step, extent: Extent) -> Cost:
         variables, sizes = self.variables(step, extent), {**self.sizes, **extent.sizes()}
@@ -110,7 +131,7 @@ class Plan:
         if not target or target.alias_of or (target.dtype, target.shape) != (buffer.dtype, buffer.shape):
             raise PlanError(f"{buffer.name} cannot be an alias of {buffer.alias_of}")
 
-    def _check_step(self, step: Step, ready: set[str]) -> None:
+    def _check_ports(self, step: Step) -> None:
         ports = step.kernel.ports
         if unbound := [port.name for port in ports if not port.optional and port.name not in step.bindings]:
             raise PlanError(f"port {unbound[0]} is not bound")
@@ -125,8 +146,24 @@ class Plan:
                 raise PlanError(f"port {port.name} does not take {name}, which is {buffer.dtype}")
             if (buffer.role is Role.STATE) != (port.state is not None):
                 raise PlanError(f"state buffers and state ports go together, but {port.name} is bound to {name}")
-            if Access.READ in port.access and name not in ready:
-                raise PlanError(f"{name} is read before it is written")
-            if Access.WRITE in port.access and buffer.role in (Role.INPUT, Role.WEIGHT):
+            if port.access is not _READ and buffer.role in (Role.INPUT, Role.WEIGHT):
                 raise PlanError(f"the {buffer.role} {name} is written")
         self.variables(step)
+
+
+@lru_cache(256)  # Layers repeat, so a plan has few distinct steps.
+def _solve(params: tuple[tuple[str, int], ...], shapes: tuple[tuple[str, str, tuple[int, ...]], ...]) -> dict[str, int]:
+    """The shape variables, from the integer parameters and from each port's name, pattern and extents."""
+    known, axes = dict(params), []
+    for port, pattern, extents in shapes:
+        if len(terms := pattern.split()) != len(extents):
+            raise ValueError(port, pattern, f"the shape {list(extents)}")
+        axes += [(term.split("*"), size, port, pattern) for term, size in zip(terms, extents, strict=True)]
+    for factors, size, port, pattern in sorted(axes, key=lambda axis: len(axis[0])):
+        rest = math.prod(int(factor) if factor.isdigit() else known.get(factor, 1) for factor in factors)
+        unknown = [factor for factor in factors if not factor.isdigit() and factor not in known]
+        if len(unknown) == 1 and size % rest == 0:
+            known[unknown[0]] = size // rest
+        elif unknown or size != rest:
+            raise ValueError(port, pattern, f"an axis of {size}, with {known}")
+    return known

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import Access, KernelSpec
@@ -46,7 +45,7 @@ def rewrite(plan: Plan, rule: Rule) -> Plan:
     steps = _needed([new for step in plan.steps for new in rule(graph, step) or [step]], graph.buffers)
     bound = {name for step in steps for name in step.bindings.values()}
     buffers = {name: b for name, b in graph.buffers.items() if name in bound or b.role is not Role.ACTIVATION}
-    return replace(plan, buffers=buffers, steps=tuple(steps))
+    return Plan(plan.sizes, buffers, tuple(steps), plan.conditions, checked=set(plan.steps))
 
 
 def _needed(steps: Iterable[Step], buffers: Mapping[str, Buffer]) -> list[Step]:

@@ -29,17 +29,19 @@ _SOURCES = "backends/cpu/**/*.py", "plan/inputs.py", "plan/kernels.py", "formats
 
 _lock = threading.Lock()
 _libraries: dict[Isa, dict[str, Compiled]] = {}
+_source_hashes: dict[Isa, str] = {}
 
 
-def prepare(isa: Isa, processes: int, progress: Progress) -> None:
-    """Makes `function` available, compiling if no earlier process has."""
+def prepare(isa: Isa, processes: int, progress: Progress, spare_bytes: int | None = None) -> None:
+    """Makes `function` available, compiling within `spare_bytes` of memory if no earlier process has."""
     with _lock:
         if isa not in _libraries:
+            _source_hashes[isa] = _hash_sources()
             path = _path(isa)
             if not (library := _read(path, isa)):
                 from deltaloom.backends.cpu.workshop import build
 
-                library = build(isa, processes, progress)
+                library = build(isa, processes, progress, spare_bytes)
                 _write(path, library)
             _libraries[isa] = library
 
@@ -50,10 +52,20 @@ def function(isa: Isa, variant: Variant) -> Function:
         return link(isa, variant, _libraries[isa][variant.symbol])
 
 
-def _path(isa: Isa) -> Path:
-    key = hashlib.sha256(repr((astuple(isa), sys.platform, version("numba"), llvmlite.__version__)).encode())
+def source_hash(isa: Isa) -> str:
+    """Of the sources that the prepared kernels were compiled from, and the compilers' versions."""
+    return _source_hashes[isa]
+
+
+def _hash_sources() -> str:
+    key = hashlib.sha256(repr((sys.platform, version("numba"), llvmlite.__version__)).encode())
     for source in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
         key.update(source.read_bytes())
+    return key.hexdigest()
+
+
+def _path(isa: Isa) -> Path:
+    key = hashlib.sha256(repr((astuple(isa), source_hash(isa))).encode())
     return platformdirs.user_cache_path("deltaloom") / f"kernels-{key.hexdigest()[:32]}.zip"
 
 

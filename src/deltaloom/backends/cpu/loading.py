@@ -13,6 +13,12 @@ from deltaloom.formats.tensor import Tensor
 
 TASK = "Loading weights"
 PIECE_BYTES = 2 << 20
+MOST_THREADS = 16
+
+
+def loader_bytes(weight_bytes: int, threads: int) -> int:
+    """What loading takes from the heap, which may keep it: about two pieces for each thread."""
+    return min(2 * PIECE_BYTES * min(threads, MOST_THREADS), weight_bytes)
 
 
 def load_weights(isa: Isa, memory: Memory, tensors: Mapping[str, Tensor], threads: int, progress: Progress) -> None:
@@ -37,7 +43,7 @@ def load_weights(isa: Isa, memory: Memory, tensors: Mapping[str, Tensor], thread
         )
         pieces += [(name, start, min(start + rows, tensor.rows)) for start in range(0, tensor.rows, rows)]
     done, total = 0, sum(tensor.rows * tensor.row_bytes for tensor in tensors.values())
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(min(threads, MOST_THREADS))
     try:
         for nbytes in pool.map(lambda piece: load(*piece), pieces):
             progress(TASK, done := done + nbytes, total)

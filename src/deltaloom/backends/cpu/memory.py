@@ -1,6 +1,8 @@
 """A program's memory, and the order in which each buffer's elements lie in it."""
 
+import math
 import mmap
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,21 +14,28 @@ from numpy.typing import NDArray
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.panels import panels_of
 from deltaloom.backends.cpu.tiling import STRIP
+from deltaloom.backends.footprint import ports_of
 from deltaloom.errors import OptionError
 from deltaloom.formats.tensor import NUMPY_TYPES
-from deltaloom.plan.arena import ALIGNMENT, Arena
-from deltaloom.plan.buffers import Buffer, Layout, Role, Storage
+from deltaloom.plan.arena import ALIGNMENT, ARENA_ROLES, Arena, lay_out, stages
+from deltaloom.plan.buffers import Buffer, Layout, Role, Sizes, Storage
 from deltaloom.plan.contract import Port
 from deltaloom.plan.plan import Plan
 
 HUGE_PAGE = 2 << 20
 
 
-def allocate(nbytes: int, *, huge: bool = False) -> NDArray[np.uint8]:
-    """Zeroed, page-aligned memory that becomes resident as it is touched."""
+def whole_pages(nbytes: int, huge: bool = False) -> int:
+    """The most of an allocation that can become resident."""
+    page = HUGE_PAGE if huge else mmap.PAGESIZE
+    return max(-(-nbytes // page), 1) * page
+
+
+def allocate(nbytes: int, huge: bool = False) -> NDArray[np.uint8]:
+    """Zeroed, page-aligned memory that becomes resident as it is touched. Huge pages take one more, for alignment."""
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     try:
-        block = mmap.mmap(-1, nbytes + HUGE_PAGE * huge or 1, **private)
+        block = mmap.mmap(-1, whole_pages(nbytes, huge) + HUGE_PAGE * huge, **private)
     except (OSError, OverflowError) as error:
         raise OptionError(f"cannot reserve {nbytes / 2**30:.1f} GiB of memory; try a smaller --context") from error
     memory = np.frombuffer(block, np.uint8)
@@ -47,7 +56,7 @@ class Arrangement:
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape, dtype=object)) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def in_panels(port: Port) -> bool:
@@ -67,6 +76,8 @@ def arrange(isa: Isa, buffer: Buffer, extents: tuple[int, ...], port: Port) -> A
             return Arrangement((heads, pages, tokens // isa.panel, dim, isa.panel), dtype, (1, 2, 4, 0, 3))
         case "values", (pages, tokens, heads, dim):
             return Arrangement((heads, pages, dim // isa.panel, tokens, isa.panel), dtype, (1, 3, 0, 2, 4))
+        case "key_scales" | "value_scales", (pages, tokens, heads, blocks):
+            return Arrangement((heads, pages, blocks, tokens), dtype, (1, 3, 0, 2))
         case "state", (slots, heads, key_dim, value_dim):
             return Arrangement((slots, heads, value_dim // STRIP, key_dim, STRIP), dtype, (0, 1, 3, 2, 4))
         case "weight", (channels, taps):
@@ -74,34 +85,66 @@ def arrange(isa: Isa, buffer: Buffer, extents: tuple[int, ...], port: Port) -> A
     return Arrangement(extents, dtype)
 
 
-class Memory:
-    """Every buffer of a plan. Weights and activations, which are used whole, share one block of huge pages."""
+class MemoryMap:
+    """The blocks that hold a plan's buffers, at any capacity. Each is its bytes, and whether its pages are huge.
 
-    def __init__(self, isa: Isa, plan: Plan, arena: Arena) -> None:
-        self.ports = {plan.owner(name).name: port for step in plan.steps for port, name in step.bound()}
-        self._arrangements = {
-            name: arrange(isa, buffer, buffer.extents(plan.sizes), self.ports[name])
-            for name, buffer in plan.used.items()
-        }
-        offsets, end = {name: place.offset for name, place in arena.placements.items()}, arena.nbytes
+    Weights and activations, which are used whole, share one block. Every other buffer has its own.
+    """
+
+    def __init__(self, isa: Isa, plan: Plan) -> None:
+        self.ports, self.stages = ports_of(plan), stages(plan)
+        self._isa, self._plan = isa, plan
+        self._arenas: dict[tuple[int, int], Arena] = {}
+        self._weight_offsets: dict[str, int] = {}
+        self.weight_bytes = 0
+        alike: dict[object, list[str]] = defaultdict(list)  # Fitting asks for many capacities, and layers repeat.
         for name, buffer in plan.used.items():
             if buffer.role is Role.WEIGHT:
-                offsets[name] = end
-                end += -(-self._arrangements[name].nbytes // ALIGNMENT) * ALIGNMENT
-        block = allocate(end + ALIGNMENT, huge=True)  # `embed` reads a little past a record.
+                self._weight_offsets[name] = self.weight_bytes
+                self.weight_bytes += -(-self.arrangement(name, plan.sizes).nbytes // ALIGNMENT) * ALIGNMENT
+            elif buffer.role not in ARENA_ROLES:
+                alike[buffer.dtype, buffer.shape, self.ports[name].name].append(name)
+        self._alike = list(alike.values())
+
+    def arrangement(self, name: str, sizes: Sizes) -> Arrangement:
+        buffer = self._plan.used[name]
+        return arrange(self._isa, buffer, buffer.extents(sizes), self.ports[name])
+
+    def shared_block(self, sizes: Sizes) -> tuple[int, bool]:
+        return self._arena(sizes).nbytes + self.weight_bytes + ALIGNMENT, True  # `embed` reads a little past a record.
+
+    def shared_offsets(self, sizes: Sizes) -> dict[str, int]:
+        arena = self._arena(sizes)
+        weights = {name: arena.nbytes + offset for name, offset in self._weight_offsets.items()}
+        return {name: place.offset for name, place in arena.placements.items()} | weights
+
+    def own_blocks(self, sizes: Sizes) -> dict[str, tuple[int, bool]]:
+        """KV gains nothing from huge pages, and would become resident 2 MiB at a time for each head."""
+        blocks = {}
+        for names in self._alike:
+            nbytes = self.arrangement(names[0], sizes).nbytes
+            streamed = self.ports[names[0]].state == (Layout.BOUNDARY, Storage.CONTIGUOUS)
+            blocks.update(dict.fromkeys(names, (nbytes, streamed and nbytes >= HUGE_PAGE)))
+        return blocks
+
+    def _arena(self, sizes: Sizes) -> Arena:
+        if (batch := (sizes["rows"], sizes["outputs"])) not in self._arenas:
+            self._arenas[batch] = lay_out(self._plan.resized(sizes), self.stages)
+        return self._arenas[batch]
+
+
+class Memory:
+    """Every buffer of a plan, allocated as its map says."""
+
+    def __init__(self, blocks: MemoryMap, sizes: Sizes) -> None:
+        self.ports = blocks.ports
+        shared = allocate(*blocks.shared_block(sizes))
+        memory = {name: shared[offset:] for name, offset in blocks.shared_offsets(sizes).items()}
+        memory |= {name: allocate(*block) for name, block in blocks.own_blocks(sizes).items()}
+        self._arrangements = {name: blocks.arrangement(name, sizes) for name in memory}
         self.arrays: Mapping[str, NDArray[Any]] = {
-            name: np.ndarray(
-                how.shape,
-                how.dtype,
-                block[offsets[name] :] if name in offsets else allocate(how.nbytes, huge=self._streamed(name)),
-            )
-            for name, how in self._arrangements.items()
+            name: np.ndarray(how.shape, how.dtype, memory[name]) for name, how in self._arrangements.items()
         }
 
     def view(self, name: str) -> NDArray[Any]:
         return self.arrays[name].transpose(order) if (order := self._arrangements[name].to_plan) else self.arrays[name]
-
-    def _streamed(self, name: str) -> bool:
-        """KV gains nothing from huge pages, and would become resident 2 MiB at a time for each head."""
-        whole = self.ports[name].state == (Layout.BOUNDARY, Storage.CONTIGUOUS)
-        return whole and self._arrangements[name].nbytes >= HUGE_PAGE

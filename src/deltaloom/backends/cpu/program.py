@@ -1,37 +1,28 @@
 """Turns a plan into tapes of kernel addresses and arguments. No Python runs inside a step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.cpu import library
-from deltaloom.backends.cpu.fusion import fuse
-from deltaloom.backends.cpu.isa import Isa, host_isa
-from deltaloom.backends.cpu.launches import Launch, launch
+from deltaloom.backends.cpu.footprint import KEPT_TAPES, CpuFootprint
+from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.loading import load_weights
-from deltaloom.backends.cpu.memory import Memory
+from deltaloom.backends.cpu.memory import Memory, allocate
 from deltaloom.backends.cpu.team import Team
 from deltaloom.backends.cpu.tiling import SEGMENT, TAPE_WORDS
 from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import Tensor
-from deltaloom.plan.arena import lay_out, stages
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Extent
-from deltaloom.plan.plan import Plan, Step
+from deltaloom.plan.plan import Plan
 
-KEPT_TAPES = 32
-
-
-@dataclass(frozen=True)
-class Tape:
-    """Rows of `TAPE_WORDS` words, which point into `arguments`. The last row is empty."""
-
-    entries: NDArray[np.int64]
-    arguments: list[NDArray[np.int64]]
+# Rows of `TAPE_WORDS` words, the last of them empty, and then the arguments that they point to.
+Tape = NDArray[np.int64]
 
 
 class CpuProgram:
@@ -44,20 +35,21 @@ class CpuProgram:
         threads: int,
         progress: Progress = silent,
         isa: Isa | None = None,
+        compiler_bytes: int | None = None,
     ) -> None:
-        self._isa, self._threads = isa or host_isa(), threads
-        self.plan = plan = fuse(plan, self._isa)
-        self._stages = stages(plan)
-        rows, context = plan.sizes["rows"], plan.sizes["context"]
-        fullest = Extent(rows, plan.sizes["sequences"], plan.sizes["outputs"], context, rows * context)
-        scratch_bytes = max(self._launch(step, fullest)[0].scratch_bytes for step in plan.steps)
-        self._tapes: dict[Extent, Tape] = {}
+        self._footprint = footprint = CpuFootprint.of(plan, threads, isa)
+        self._isa = isa = footprint.isa
+        self.plan = plan = footprint.fused.resized(plan.sizes)
+        scratch_bytes = footprint.scratch_bytes(plan.sizes)
 
-        library.prepare(self._isa, threads, progress)
-        self._memory = Memory(self._isa, plan, lay_out(plan, self._stages))
+        library.prepare(isa, threads, progress, compiler_bytes)
+        self.numerics = f"cpu {isa.dot} {isa.lanes} {library.source_hash(isa)}"
+        self._memory = Memory(footprint.blocks, plan.sizes)
         weights = {name: tensors[name] for name, buffer in plan.used.items() if buffer.role is Role.WEIGHT}
-        load_weights(self._isa, self._memory, weights, threads, progress)
-        self._team = Team(self._isa, threads, scratch_bytes)
+        load_weights(isa, self._memory, weights, threads, progress)
+        self._team = Team(isa, threads, scratch_bytes)
+        self._blank_tapes = list(allocate(footprint.tape_bytes).view(np.int64).reshape(KEPT_TAPES, -1, TAPE_WORDS))
+        self._tapes: dict[Extent, Tape] = {}  # The least recently used comes first.
 
     def view(self, name: str) -> NDArray[Any]:
         return self._memory.view(name)
@@ -67,36 +59,35 @@ class CpuProgram:
             raise PlanError("the program is closed")
         # Decode repeats one extent, but for its length, which matters only by the segment.
         extent = replace(extent, longest=-(-extent.longest // SEGMENT) * SEGMENT, attended=0)
-        self._tapes[extent] = tape = self._tapes.pop(extent, None) or self._record(extent)
-        if len(self._tapes) > KEPT_TAPES:
-            del self._tapes[next(iter(self._tapes))]
-        self._team.run(tape.entries)
+        if (tape := self._tapes.pop(extent, None)) is None:
+            if not self._blank_tapes:
+                self._blank_tapes.append(self._tapes.pop(next(iter(self._tapes))))
+            self._record(extent, self._blank_tapes[-1])
+            tape = self._blank_tapes.pop()
+        self._tapes[extent] = tape
+        self._team.run(tape)
 
     def close(self) -> None:
         if self._team.close.alive:
             self._team.close()
-            del self._memory
+            del self._memory, self._tapes, self._blank_tapes
 
-    def _launch(self, step: Step, extent: Extent) -> tuple[Launch, dict[str, int]]:
-        variables = self.plan.variables(step, extent)
-        dtype = self.plan.buffers[step.bindings["y"]].dtype if step.kernel.name == "quantize" else self.plan.dtype(step)
-        return launch(self._isa, self._threads, step.kernel.name, dtype, variables), variables
-
-    def _record(self, extent: Extent) -> Tape:
+    def _record(self, extent: Extent, tape: Tape) -> None:
+        arguments = tape[len(self.plan.steps) + 1 :].reshape(-1)
+        address = arguments.ctypes.data
         entries: list[list[int]] = []
-        arguments = []
-        for stage in self._stages:
+        words: list[int] = []
+        for stage in self._footprint.blocks.stages:
             calls = []
             for step in stage:
-                how, variables = self._launch(step, extent)
+                how, variables = self._footprint.launch(self.plan, step, extent)
                 if how.items:
                     function = library.function(self._isa, how.variant)
                     ports = dict.fromkeys(port.name for port in step.kernel.ports)
                     ports |= {port.name: self._memory.arrays[self.plan.owner(name).name] for port, name in step.bound()}
-                    arguments.append(
-                        np.array(function.pack({**variables, **step.params, **how.extra, **ports}), np.int64)
-                    )
-                    calls.append([function.address, arguments[-1].ctypes.data, how.items, how.split])
+                    calls.append([function.address, address + 8 * len(words), how.items, how.split])
+                    words += function.pack({**variables, **step.params, **how.extra, **ports})
             items, end = sum(call[2] for call in calls), len(entries) + len(calls)
             entries += [[*call, items, end] for call in calls]
-        return Tape(np.array([*entries, [0] * TAPE_WORDS], np.int64), arguments)
+        arguments[: len(words)] = words
+        tape[: len(entries) + 1] = [*entries, [0] * TAPE_WORDS]

@@ -19,12 +19,16 @@ _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("Py
 _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 
 
+def control_bytes(threads: int) -> int:
+    return 8 * (CONTROL_WORDS + threads * MEMBER_WORDS)
+
+
 class Team:
     """`threads` counts the caller of `run`, who works too."""
 
     def __init__(self, isa: Isa, threads: int, scratch_bytes: int) -> None:
         self._work = library.function(isa, variant("crew.work"))
-        words = allocate(8 * (CONTROL_WORDS + threads * MEMBER_WORDS)).view(np.int64)
+        words = allocate(control_bytes(threads)).view(np.int64)
         self._shared = {"control": words[:CONTROL_WORDS], "members": words[CONTROL_WORDS:].reshape(threads, -1)}
         for member in self._shared["members"]:
             member[LOCK] = lock = _new_lock()

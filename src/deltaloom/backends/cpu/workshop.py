@@ -16,15 +16,21 @@ from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.launches import catalogue
 from deltaloom.backends.cpu.native import Compiled, Variant
 from deltaloom.backends.program import Progress
-from deltaloom.errors import DeltaloomError
+from deltaloom.errors import DeltaloomError, OptionError
 
 TASK = "Compiling kernels (first start only)"
-MOST_PROCESSES = 6  # Each holds about 200 MB.
+MOST_PROCESSES = 6
+PROCESS_BYTES = 256 << 20  # The peak of one that compiles the whole catalogue, and a margin.
 
 
-def build(isa: Isa, processes: int, progress: Progress) -> dict[str, Compiled]:
+def build(isa: Isa, processes: int, progress: Progress, spare_bytes: int | None = None) -> dict[str, Compiled]:
     variants, library = list(catalogue(isa)), {}
     processes = min(processes, MOST_PROCESSES)
+    if spare_bytes is not None and not (processes := min(processes, spare_bytes // PROCESS_BYTES)):
+        raise OptionError(
+            f"the first start compiles kernels, which needs {(PROCESS_BYTES - spare_bytes >> 20) + 1} MiB more memory "
+            "than is allowed; start once with more, and later starts will not need it"
+        )
     idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
 
     def compile_one(variant: Variant) -> Compiled:

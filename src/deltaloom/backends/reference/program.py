@@ -1,5 +1,6 @@
 """Runs a plan as written, one NumPy call a step."""
 
+import hashlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.reference import kernels, sampling
+from deltaloom.backends.reference.footprint import ReferenceFootprint
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
-from deltaloom.plan.arena import lay_out
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.inputs import Extent
@@ -30,17 +31,16 @@ class ReferenceProgram:
 
     def __init__(self, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
         self.plan = plan
+        self.numerics = f"reference {np.__version__} {hashlib.sha256(inspect.getsource(kernels).encode()).hexdigest()}"
         self._tensors = tensors
         self._code = {step.kernel: code_for(step.kernel) for step in plan.steps}
         self._wanted = {kernel: inspect.signature(code).parameters for kernel, code in self._code.items()}
-        arena = lay_out(plan, [[step] for step in plan.steps])
+        footprint = ReferenceFootprint(plan)
+        arena = footprint.arena(plan.sizes)
         shared = np.zeros(arena.nbytes, np.uint8)
-        self._arrays: dict[str, NDArray[Any]] = {}
-        for name, buffer in plan.used.items():
-            if place := arena.placements.get(name):
-                self._arrays[name] = self._array(buffer, shared[place.offset :])
-            elif buffer.role is not Role.WEIGHT:
-                self._arrays[name] = self._array(buffer, np.zeros(buffer.nbytes(plan.sizes), np.uint8))
+        memory = {name: shared[place.offset :] for name, place in arena.placements.items()}
+        memory |= {name: np.zeros(nbytes, np.uint8) for name, nbytes in footprint.buffers(plan.sizes).items()}
+        self._arrays = {name: self._array(plan.used[name], block) for name, block in memory.items()}
 
     def view(self, name: str) -> NDArray[Any]:
         return self._arrays[name]

@@ -1,0 +1,65 @@
+"""Everything about a CPU program that is known before it loads: its fused plan, and the size of each allocation."""
+
+from collections import Counter
+
+from deltaloom.backends.cpu.fusion import fuse
+from deltaloom.backends.cpu.isa import Isa, host_isa
+from deltaloom.backends.cpu.launches import Launch, launch
+from deltaloom.backends.cpu.loading import loader_bytes
+from deltaloom.backends.cpu.memory import MemoryMap, whole_pages
+from deltaloom.backends.cpu.team import control_bytes
+from deltaloom.backends.cpu.tiling import TAPE_WORDS
+from deltaloom.backends.footprint import by_part
+from deltaloom.plan.buffers import Sizes
+from deltaloom.plan.inputs import Extent
+from deltaloom.plan.plan import Plan, Step
+
+KEPT_TAPES = 32
+STEP_ROWS = 6  # Rows of a tape for each step: its entry, and room for its arguments at the most that they average.
+LINKER_BYTES = 50 << 20  # LLVM's library, and the kernels that it links.
+
+
+class CpuFootprint:
+    def __init__(self, plan: Plan, threads: int, isa: Isa) -> None:
+        self.isa, self.threads = isa, threads
+        self.fused = fuse(plan, isa)
+        self.blocks = MemoryMap(isa, self.fused)
+        self.tape_bytes = KEPT_TAPES * (len(self.fused.steps) + 1) * STEP_ROWS * TAPE_WORDS * 8
+        self._loader_bytes = loader_bytes(self.blocks.weight_bytes, threads)
+        self._scratch_bytes: dict[tuple[int, int], int] = {}
+
+    @staticmethod
+    def of(plan: Plan, threads: int, isa: Isa | None = None) -> "CpuFootprint":
+        """The preflight and the program get the same one, so a plan is fused once."""
+        isa = isa or host_isa()
+        if (key := (isa, threads)) not in plan.derived:
+            plan.derived[key] = CpuFootprint(plan, threads, isa)
+        footprint: CpuFootprint = plan.derived[key]
+        return footprint
+
+    def launch(self, plan: Plan, step: Step, extent: Extent) -> tuple[Launch, dict[str, int]]:
+        """How a step of the fused plan runs, and its shape variables."""
+        variables = plan.variables(step, extent)
+        dtype = plan.buffers[step.bindings["y"]].dtype if step.kernel.name == "quantize" else plan.dtype(step)
+        return launch(self.isa, self.threads, step.kernel.name, dtype, variables), variables
+
+    def scratch_bytes(self, sizes: Sizes) -> int:
+        """For each thread."""
+        if (batch := (sizes["rows"], sizes["outputs"])) not in self._scratch_bytes:
+            plan, rows, context = self.fused.resized(sizes), sizes["rows"], sizes["context"]
+            fullest = Extent(rows, sizes["sequences"], sizes["outputs"], context, rows * context)
+            self._scratch_bytes[batch] = max(self.launch(plan, step, fullest)[0].scratch_bytes for step in plan.steps)
+        return self._scratch_bytes[batch]
+
+    def allocations(self, sizes: Sizes) -> Counter[str]:
+        own = {name: whole_pages(*block) for name, block in self.blocks.own_blocks(sizes).items()}
+        return Counter(
+            weights=self.blocks.weight_bytes,
+            activations=whole_pages(*self.blocks.shared_block(sizes)) - self.blocks.weight_bytes,
+            **by_part(own, self.blocks.ports, sizes),
+            scratch=self.threads * whole_pages(self.scratch_bytes(sizes)) + whole_pages(control_bytes(self.threads)),
+            tapes=whole_pages(self.tape_bytes),
+        )
+
+    def allowances(self, sizes: Sizes) -> Counter[str]:
+        return Counter(interpreter=LINKER_BYTES, loader=self._loader_bytes)

@@ -1,0 +1,35 @@
+"""What a back end says of a plan's memory, before anything is allocated."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Protocol
+
+from deltaloom.plan.buffers import Layout, Sizes
+from deltaloom.plan.contract import Port
+from deltaloom.plan.plan import Plan
+
+
+class Footprint(Protocol):
+    """One plan on one back end. Both methods take the plan's sizes at any capacity, and give bytes by part."""
+
+    def allocations(self, sizes: Sizes) -> Counter[str]:
+        """Exactly what the program allocates."""
+
+    def allowances(self, sizes: Sizes) -> Counter[str]:
+        """Bounds on what it takes from the heap besides."""
+
+
+def ports_of(plan: Plan) -> dict[str, Port]:
+    """For each buffer with memory of its own, a port that it is bound to."""
+    return {plan.owner(name).name: port for step in plan.steps for port, name in step.bound()}
+
+
+def by_part(nbytes: Mapping[str, int], ports: Mapping[str, Port], sizes: Sizes) -> Counter[str]:
+    """Sums the bytes of states, inputs and outputs, given by name. Snapshots take their share of each slot buffer."""
+    parts = Counter(dict.fromkeys(("state", "snapshots", "kv", "tables"), 0))
+    for name, size in nbytes.items():
+        state = ports[name].state
+        parts["tables" if not state else "state" if state[0] is Layout.BOUNDARY else "kv"] += size
+    parts["snapshots"] = parts["state"] * (sizes["slots"] - sizes["sequences"]) // sizes["slots"]
+    parts["state"] -= parts["snapshots"]
+    return parts

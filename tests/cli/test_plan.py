@@ -1,0 +1,48 @@
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+from deltaloom.plan.cost import Cost
+
+
+def plan(*arguments, flags=()):
+    command = [sys.executable, *flags, "-m", "deltaloom", "plan", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_a_bare_config_plans_as_its_folder_does_and_compiles_nothing(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    options = "--json", "--memory", "200M", "--slots", "2", "--quant", "q8"
+    bare = plan(shutil.copy(tiny_folder / "config.json", tmp_path / "tiny.txt"), *options, flags=["-X", "importtime"])
+    reports = [json.loads(result.stdout) for result in (bare, plan(tiny_folder, *options))]
+    for report in reports:
+        del report["model"], report["memory"]["free_bytes"]
+    assert reports[0] == reports[1]
+    assert "numba" not in bare.stderr and not (tmp_path / "cache").exists()
+    memory, decode, prefill = (reports[0][key] for key in ("memory", "decode", "prefill"))
+    assert sum((memory["allocations"] | memory["allowances"]).values()) == memory["total_bytes"] <= 200 << 20
+    assert list(decode) == list(prefill) == [field.name for field in fields(Cost)]
+    assert prefill["recurrence_ops"] == 512 * decode["recurrence_ops"] > 0
+    assert prefill["attention_ops"] == 512 * 513 // 2 * decode["attention_ops"] > 0
+
+
+def test_a_budget_past_this_machine_is_planned_and_said_to_be(tiny_folder):
+    shown = plan("demo", "--memory", "900T", "--context", "1000", "--snapshots", "60000").stdout
+    rows = {line.split()[0]: line.split()[1] for line in shown.splitlines() if line}
+    assert (rows["context"], rows["slots"]) == ("1,000", "8")
+    assert float(rows["total"].replace(",", "")) > 20_000
+    assert "for a larger machine" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["demo", "--memory", "10M"], "would fit with --memory"), (["demo", "--memory", "lots"], "must be a size")],
+)
+def test_a_mistake_is_one_message(arguments, message):
+    result = plan(*arguments)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr

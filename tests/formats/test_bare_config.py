@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from deltaloom.errors import ModelError
+from deltaloom.formats.bare_config import is_config, read_bare_config
+from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.formats.dtypes import F32
+from deltaloom.formats.locate import locate
+
+
+@pytest.fixture
+def edited(tiny_folder, tmp_path):
+    def edited(**changes):
+        (path := tmp_path / "any name").write_text(
+            json.dumps(json.loads((tiny_folder / "config.json").read_text()) | changes)
+        )
+        return path
+
+    return edited
+
+
+@pytest.mark.parametrize("quant", [None, "q4"])
+def test_a_config_gives_the_types_and_shapes_of_its_checkpoint(tiny_folder, quant):
+    checkpoint, (spec, tensors) = (
+        open_checkpoint(tiny_folder, quant=quant),
+        read_bare_config(tiny_folder / "config.json", quant),
+    )
+    bare, real = ({name: (t.dtype, t.shape) for name, t in each.items()} for each in (tensors, checkpoint.tensors))
+    assert (spec, bare) == (checkpoint.spec, real)
+
+
+def test_the_config_decides_the_dtype_and_the_head(edited):
+    head = read_bare_config(edited(dtype=None, torch_dtype="float32", tie_word_embeddings=False))[1]["lm_head"]
+    assert head.dtype == F32
+    with pytest.raises(ModelError, match="dtype 'int3' is not supported"):
+        read_bare_config(edited(dtype="int3"))
+
+
+def test_a_config_is_known_by_its_content(edited, tiny_folder):
+    assert is_config(edited())
+    assert not any(map(is_config, [locate("demo")[1], tiny_folder, tiny_folder / "absent.json"]))

@@ -1,4 +1,5 @@
 import random
+import time
 
 import pytest
 
@@ -72,3 +73,17 @@ def test_streamed_equals_whole_on_random_markup(seed):
         whole = parse([output], *settings)
         assert parse(output, *settings) == whole, output
         assert parse([output[at : at + size] for at in range(0, len(output), size)], *settings) == whole, output
+
+
+def test_a_long_call_is_not_read_again_for_each_token():
+    value = "<p>a line</p>\n" * 15_000
+    output = XML.replace("1", value)
+    start = time.process_time()
+    parts = parse([output[at : at + 4] for at in range(0, len(output), 4)], False)
+    assert parts == Parts(tool_calls=[ToolCall("f", {"p": value})])
+    assert time.process_time() - start < 5
+
+
+def test_a_call_is_passed_on_with_its_last_character():
+    parser = ReplyParser(False, SCHEMAS)
+    assert [parser.feed(character).tool_calls for character in XML][-1] == [CALL]

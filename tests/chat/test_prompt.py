@@ -1,5 +1,6 @@
 import pytest
 
+from deltaloom.chat.messages import check_messages
 from deltaloom.chat.prompt import PromptEncoder
 from deltaloom.chat.template import ChatTemplate
 from deltaloom.errors import ModelError, RequestError
@@ -70,7 +71,7 @@ def test_a_control_token_stays_text_even_when_typed_in_parts(encoder_for, tiny_t
     encoder = encoder_for("{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ eos_token }}")
     prompt = encoder.encode([{"role": "user", "content": content} for content in contents], None, None)
     text = "".join(content.strip() for content in contents)
-    assert prompt.token_ids == [*tiny_tokenizer.encode(text, special=False), tiny_tokenizer.token_id("<|im_end|>")]
+    assert prompt.token_ids == [*tiny_tokenizer.encode(text, special=False), *tiny_tokenizer.encode("<|im_end|>")]
 
 
 def test_history_may_use_either_spelling_of_reasoning_and_arguments(encoder):
@@ -81,6 +82,14 @@ def test_history_may_use_either_spelling_of_reasoning_and_arguments(encoder):
     assert history("reasoning", '{"a": 1}') == history("reasoning_content", {"a": 1}) != history("other", {"a": 1})
 
 
+@pytest.mark.parametrize("calls", [None, []])
+def test_null_fields_count_as_absent(calls):
+    sent = {"role": "assistant", "content": None, "reasoning_content": None, "reasoning": "Hm.", "tool_calls": calls}
+    assert check_messages([sent]) == [
+        {"role": "assistant", "content": "", "reasoning": "Hm.", "reasoning_content": "Hm."}
+    ]
+
+
 @pytest.mark.parametrize(
     ("messages", "tools", "message"),
     [
@@ -88,6 +97,7 @@ def test_history_may_use_either_spelling_of_reasoning_and_arguments(encoder):
         ([], None, "must be a list"),
         ([*HELLO, {"role": "wizard"}], None, "message 1: .* role"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], None, "images"),
+        ([{"role": "user", "text": "Hello"}], None, 'no "content"'),
         ([{"role": "user", "content": "\ud800"}], None, "Unicode"),
         ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], None, "JSON object"),
         (HELLO, [{"function": {}}], "a tool must look like"),
@@ -112,6 +122,16 @@ def test_a_template_cannot_leave_its_sandbox_or_raise_untyped_errors(encoder_for
         encoder_for(source).encode(HELLO, None, None)
 
 
-def test_a_template_that_is_not_jinja_is_refused(encoder_for):
-    with pytest.raises(ModelError, match="line 2"):
-        encoder_for("\n{% for %}")
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("\n{% for %}", "line 2"), ("{% break %}", "outside loop"), ("{{" + "(" * 999, "recursion")],
+    ids=["syntax", "break", "deep"],
+)
+def test_a_template_that_is_not_jinja_is_refused(encoder_for, source, message):
+    with pytest.raises(ModelError, match=message):
+        encoder_for(source)
+
+
+def test_a_template_saved_on_windows_gives_the_same_prompt(encoder, encoder_for, tiny_checkpoint):
+    saved = encoder_for("\ufeff" + tiny_checkpoint.chat_template.replace("\n", "\r\n"))
+    assert saved.encode(HELLO, None, None) == encoder.encode(HELLO, None, None)

@@ -36,10 +36,14 @@ def tool_schemas(tools: Sequence[Tool] | None) -> dict[str, Any]:
 def _message(message: object) -> Message:
     if not isinstance(message, Mapping) or message.get("role") not in ROLES:
         raise RequestError(f"it must be a mapping whose role is one of {', '.join(ROLES)}")
-    checked = {**message, "content": _text(message.get("content"))}
-    if (reasoning := message.get("reasoning_content", message.get("reasoning"))) is not None:
+    # Clients send null for what is absent, and templates ask only whether a key is there.
+    checked = {key: value for key, value in message.items() if value is not None}
+    if "content" not in checked and checked["role"] not in ("assistant", "tool"):
+        raise RequestError('it has no "content"')
+    checked["content"] = _text(checked.get("content", ""))
+    if (reasoning := checked.get("reasoning_content", checked.get("reasoning"))) is not None:
         checked["reasoning_content"] = _text(reasoning)
-    if calls := message.get("tool_calls"):
+    if calls := checked.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError("tool_calls must be a list")
         checked["tool_calls"] = [_call(call) for call in calls]
@@ -47,8 +51,8 @@ def _message(message: object) -> Message:
 
 
 def _text(content: object) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
+    if isinstance(content, str):
+        return content
     if isinstance(content, list | tuple) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):

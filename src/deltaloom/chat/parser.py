@@ -1,7 +1,7 @@
 """Splits a model's output into reasoning, text and tool calls as it arrives. Any split gives the same result."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from deltaloom.chat.stops import partial_start
 THINK, THINK_END = "<think>", "</think>"
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 _FUNCTION = "<function="
+_TAG_TAIL = "tool_call>"
 _CALL_START = re.compile(rf"{CALL}(?=\s*(?:{_FUNCTION}|\{{))")  # The tag alone may be a mention in prose.
 _CALL_END = re.compile(rf"{CALL_END}|(?<=</function>)(?=\s*{CALL})")  # The next call also ends one.
 
@@ -42,6 +43,9 @@ class ReplyParser:
     def feed(self, text: str) -> Parts:
         self._held += text
         self._parts = Parts()
+        # Only a tag can end a call, and reading a long one again for each token would slow every step.
+        if self._state == self._call and not self._ended and _TAG_TAIL not in self._held[-len(text + _TAG_TAIL) :]:
+            return self._parts
         while True:
             if self._trim:
                 self._held = self._held.lstrip()
@@ -96,10 +100,7 @@ class ReplyParser:
     def _call(self) -> bool:
         """`_held` is the whitespace before a call, and then the call."""
         gap, _, body = self._held.partition(CALL)
-        ends = [match.span() for match in _CALL_END.finditer(body)]
-        if self._ended and not self._cut and body.rstrip().endswith(("</function>", "}")):
-            ends.append((len(body), len(body)))
-        for end, after in ends:  # An argument may quote the closing tag.
+        for end, after in self._call_ends(body):  # An argument may quote the closing tag.
             if call := parse_call(body[:end], self._schemas):
                 self._parts.tool_calls.append(call)
                 self._gap = (self._gap or gap) if self._has_text else ""
@@ -108,6 +109,12 @@ class ReplyParser:
             self._say(self._take(len(gap) + len(CALL)))
             self._state = self._text
         return self._ended
+
+    def _call_ends(self, body: str) -> Iterator[tuple[int, int]]:
+        """Each place where the call may end, and where what follows it would start."""
+        yield from (match.span() for match in _CALL_END.finditer(body))
+        if self._ended and not self._cut and body.rstrip().endswith(("</function>", "}")):
+            yield len(body), len(body)
 
     def _call_start(self) -> int:
         """Where a call starts or may yet start, or the end of what is held."""

@@ -22,9 +22,11 @@ class ChatTemplate:
         environment.filters["tojson"] = _tojson
         environment.globals.update(tokens, raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(source.removeprefix("\ufeff"))  # An editor's BOM.
         except TemplateSyntaxError as error:
             raise ModelError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        except (SyntaxError, RecursionError) as error:  # Jinja leaves these to Python, such as a break with no loop.
+            raise ModelError(f"the chat template is not valid Jinja: {error.args[0]}") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:

@@ -110,6 +110,13 @@ def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, An
     return path
 
 
+def read_whole_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Metadata and tensors, as `write_gguf` takes them."""
+    reader = gguf.GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
+
+
 def copy_tiny(folder: Path) -> Path:
     return Path(shutil.copytree(TINY, folder / "tiny"))
 

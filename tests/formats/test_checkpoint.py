@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,15 @@ from safetensors.numpy import save_file
 from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.dtypes import BF16, F16, F32, Q8_0
+from deltaloom.formats.locate import locate
 from tests.formats.files import (
     HIDDEN,
     TINY,
     copy_tiny,
     edit_json,
     llama_weights,
+    read_whole_gguf,
+    write_gguf,
     write_llama_folder,
     write_llama_gguf,
 )
@@ -52,7 +56,7 @@ def test_both_containers_of_the_hybrid_agree():
         np.testing.assert_allclose(tensor.array(), expected, rtol=0, atol=tolerance, err_msg=name)
     assert packed.chat_template == plain.chat_template == (TINY / "chat_template.jinja").read_text("utf-8")
     assert packed.template_tokens == plain.template_tokens == {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    assert packed.stop_tokens == plain.stop_tokens == {762, 764}
+    assert packed.load_tokenizer().stop_tokens == plain.load_tokenizer().stop_tokens == {762, 764}
     assert packed.sampling == plain.sampling == {}
 
 
@@ -65,6 +69,37 @@ def test_both_containers_of_a_llama_agree_exactly(tmp_path, alignment):
     for name, tensor in packed.tensors.items():
         np.testing.assert_array_equal(tensor.array(), plain.tensors[name].array(), name)
     np.testing.assert_array_equal(plain.tensors["norm"].array(), llama_weights()["model.norm.weight"])
+
+
+@pytest.mark.parametrize(("model", "layer"), [("demo", 3), ("llama", 0)])
+def test_fused_attention_projections_load_as_separate_ones(tmp_path, model, layer):
+    path = locate(model)[1] if model == "demo" else write_llama_gguf(tmp_path / "m.gguf")
+    metadata, tensors = read_whole_gguf(path)
+    parts = [tensors.pop(f"blk.{layer}.attn_{letter}.weight") for letter in "qkv"]
+    tensors[f"blk.{layer}.attn_qkv.weight"] = np.vstack([values for values, _ in parts]), parts[0][1]
+    fused, plain = open_checkpoint(write_gguf(tmp_path / "fused.gguf", metadata, tensors)), open_checkpoint(path)
+    assert fused.tensors.keys() == plain.tensors.keys()
+    for name, tensor in fused.tensors.items():
+        np.testing.assert_array_equal(tensor.array(), plain.tensors[name].array(), name)
+
+
+def test_ollamas_layout_and_an_mtp_sidecar_are_refused_by_name(tmp_path):
+    metadata, tensors = read_whole_gguf(locate("demo")[1])
+    ollama = metadata | {"qwen35.attention.head_count_kv": [0, 0, 0, 2]}
+    with pytest.raises(ModelError, match="Ollama"):
+        open_checkpoint(write_gguf(tmp_path / "ollama.gguf", ollama, tensors))
+    sidecar = {name: tensor for name, tensor in tensors.items() if not re.match(r"blk\.[0-3]\.", name)}
+    with pytest.raises(ModelError, match="only a multi-token prediction block"):
+        open_checkpoint(write_gguf(tmp_path / "mtp.gguf", metadata, sidecar))
+
+
+def test_a_fine_tune_saved_with_nested_prefixes_loads(tmp_path):
+    weights = llama_weights()
+    nested = {name.replace("model.", "model." + "language_model." * 3): values for name, values in weights.items()}
+    nested["model.language_model.visual.pos_embed.weight"] = np.ones((2, 2), np.float32)
+    tensors = open_checkpoint(write_llama_folder(tmp_path, tensors=dict.fromkeys(weights) | nested)).tensors
+    assert len(tensors) == len(weights) + 1
+    np.testing.assert_array_equal(tensors["layers.0.mlp.up_proj"].array(), weights["model.layers.0.mlp.up_proj.weight"])
 
 
 def test_any_range_of_rows_reads_alike_from_any_thread(tmp_path):
@@ -140,7 +175,7 @@ def test_only_declared_sampling_defaults_are_reported(tmp_path):
     assert type(sampling["top_k"]) is int
     edit_json(write_llama_folder(tmp_path) / "generation_config.json", expected | {"eos_token_id": [5, 6]})
     assert open_checkpoint(tmp_path).sampling == expected
-    assert open_checkpoint(tmp_path).stop_tokens >= {5, 6}
+    assert open_checkpoint(tmp_path).load_tokenizer().stop_tokens >= {5, 6}
     edit_json(tmp_path / "generation_config.json", {"do_sample": False, "top_k": -1})
     assert open_checkpoint(tmp_path).sampling == expected | {"temperature": 0, "top_k": 0}
 
@@ -222,7 +257,7 @@ def test_safetensors_that_would_compute_wrongly_are_refused_by_name(tmp_path, te
         ({"llama.expert_count": 8}, {}, "expert_count"),
         ({"llama.attention.sliding_window": 512}, {}, "sliding_window"),
         ({"llama.rope.scaling.type": "yarn"}, {}, "yarn"),
-        ({"llama.attention.head_count_kv": [2]}, {}, "head_count_kv should be an integer"),
+        ({"llama.attention.head_count_kv": [2]}, {}, r"head_count_kv should be an integer .* not \[2\]"),
         ({"llama.rope.dimension_count": 32}, {}, "rotary size"),
         ({"split.count": 3}, {}, "split GGUF"),
         ({"tokenizer.ggml.model": "llama"}, {}, "SentencePiece"),
@@ -231,6 +266,7 @@ def test_safetensors_that_would_compute_wrongly_are_refused_by_name(tmp_path, te
         ({}, {"blk.0.attn_q.bias": np.ones(64, np.float32)}, r"attn_q\.bias is not supported"),
         ({}, {"blk.1.attn_norm.weight": np.ones(64, np.float32)}, r"blk\.1\.attn_norm"),
         ({}, {"blk.0.attn_q.weight": np.ones((60, 64), np.float32)}, "not whole heads"),
+        ({}, {"blk.0.attn_qkv.weight": np.ones((64, 64), np.float32)}, "not 128 rows"),
         ({}, {"rope_freqs.weight": np.ones(5, np.float32)}, "8 positive numbers"),
         ({}, {"output.weight": (np.ones((4, 110), np.uint8), gguf.GGMLQuantizationType.Q3_K)}, "has type Q3_K"),
     ],
@@ -259,7 +295,7 @@ def test_a_model_opened_by_a_relative_path_survives_a_change_of_folder(tmp_path,
     monkeypatch.chdir(tmp_path)
     assert checkpoint.name == "tiny-hybrid"
     assert checkpoint.tensors["norm"].array().shape == (256,)
-    assert checkpoint.load_tokenizer().token_id("<think>") == 769
+    assert checkpoint.load_tokenizer().encode("<think>") == [769]
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, file_download, try_to_load_from_cache
+from huggingface_hub import constants, file_download, hf_hub_download, try_to_load_from_cache
 
 from deltaloom.errors import ModelError
 from deltaloom.formats import hub as hub_module
 from deltaloom.formats.checkpoint import open_checkpoint
 from tests.formats.files import write_llama_folder, write_llama_gguf
-
-COMMIT = "c" * 40
 
 
 class Hub(ThreadingHTTPServer):
@@ -25,6 +23,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {}
+        self.commit = "c" * 40
         self.requests = 0
         self.downloads = []  # The name and first byte of each.
         self.cut_at = None  # No byte from here on is sent.
@@ -50,13 +49,13 @@ class Handler(BaseHTTPRequestHandler):
         if hub.refusal:
             self.answer(hub.refusal[0], headers=hub.refusal[1])
         elif self.path.split("?")[0] == "/api/models/o/r":
-            listing = {"id": "o/r", "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
+            listing = {"id": "o/r", "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
             self.answer(200, json.dumps(listing).encode())
         elif name in hub.files:
             content = hub.files[name]
             start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
             etag = hashlib.sha256(name.encode() + content).hexdigest()
-            headers = {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT, "Content-Length": len(content) - start}
+            headers = {"ETag": f'"{etag}"', "X-Repo-Commit": hub.commit, "Content-Length": len(content) - start}
             if self.command == "GET":
                 hub.downloads.append((name, start))
             self.answer(206 if start else 200, content[start : hub.cut_at], headers)
@@ -125,6 +124,25 @@ def test_a_tag_picks_one_gguf_file(hub, gguf_bytes, name, chosen):
     hub.requests = 0
     open_checkpoint(name)
     assert (hub.downloads, hub.requests) == ([(chosen, 0)], 0)
+
+
+def test_a_cached_file_still_needs_no_hub_after_others_are_fetched_from_a_later_commit(hub, folder_files, gguf_bytes):
+    hub.files = folder_files | {"m-Q4_0.gguf": gguf_bytes, "m-Q8_0.gguf": gguf_bytes}
+    first = hub_module.fetch("o/r", "Q4_0")
+    hub.commit = "d" * 40
+    second = hub_module.fetch("o/r", "Q8_0")
+    for name in "config.json", "tokenizer.json":  # As a tool that wants only the tokenizer does.
+        hf_hub_download("o/r", name)
+    hub.requests = 0
+    assert [hub_module.fetch("o/r", tag) for tag in ("Q4_0", "Q8_0", None)] == [first, second, second]
+    assert hub.requests == 0
+
+
+def test_a_file_too_large_for_plain_http_is_left_to_the_library(hub, gguf_bytes, monkeypatch):
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", 100)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, **_: name)
+    hub.files = {"m-BF16.gguf": gguf_bytes}
+    assert (hub_module.fetch("o/r", "BF16"), hub.downloads) == (Path("m-BF16.gguf"), [])
 
 
 def test_an_interrupted_download_resumes_where_it_stopped(hub, folder_files, monkeypatch):

@@ -88,10 +88,6 @@ def test_decoding_can_drop_control_tokens_but_never_think_tags(tokenizer):
     assert tokenizer.decode([763, 769, 831, 770, 764], special=False) == "<think></think>"
 
 
-def test_token_id_knows_only_single_tokens(tokenizer):
-    assert [tokenizer.token_id(text) for text in ("</think>", "!", "Hello there", "")] == [770, 0, None, None]
-
-
 def test_a_stream_never_splits_a_character(tokenizer):
     stream = tokenizer.stream()
     assert [stream.push(token) for token in tokenizer.encode("中é")] == ["", "", "中", "", "é"]

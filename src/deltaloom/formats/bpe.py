@@ -5,7 +5,7 @@ arrays, because compiling Qwen's into that library takes over a second and 190 M
 """
 
 import heapq
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -22,6 +22,7 @@ _ALPHABET = sorted(_BYTES, key=_BYTES.__getitem__)
 
 _CACHED_WORDS = 1 << 13  # About 2 MB. A long prompt holds a few thousand distinct words.
 _LONGEST_CACHED_WORD = 64
+_CACHED_PAIRS = 1 << 13  # For text whose words seldom repeat, such as Chinese, and for long runs of one character.
 
 
 class BytePairs:
@@ -44,7 +45,7 @@ class BytePairs:
     ) -> None:
         self._source = source
         self._tokens, self._added, self._padding, self._whole_words = tokens, added, padding, whole_words
-        self._ids, self._ranks = StringIndex(tokens), StringIndex(merges)
+        self._ids, self._rank = StringIndex(tokens), lru_cache(_CACHED_PAIRS)(StringIndex(merges).find)
         # A byte with no token is dropped, as `tokenizers` does.
         self._letters = [letter if self._ids.find(letter) is not None else b"" for letter in map(str.encode, _ALPHABET)]
         self._cached_word_ids = lru_cache(_CACHED_WORDS)(self._word_ids)
@@ -81,7 +82,7 @@ class BytePairs:
         if self._whole_words and letters and (whole := self._ids.find(b"".join(letters))) is not None:
             return [whole]
         ids = []
-        for piece in _merged(letters, self._ranks):
+        for piece in _merged(letters, self._rank):
             if (token := self._ids.find(piece)) is None:
                 raise ModelError(f"{self._source} is corrupt: its merges make {piece!r}, which is not a token")
             ids.append(token)
@@ -104,14 +105,14 @@ def _word_splitter(
     return splitter.compile()
 
 
-def _merged(pieces: list[bytes], ranks: StringIndex) -> list[bytes]:
+def _merged(pieces: list[bytes], rank_of: Callable[[bytes], int | None]) -> list[bytes]:
     """Joins neighbours, always the pair of lowest rank and the leftmost of those, until no pair has a rank."""
     count = len(pieces)
     before, after = list(range(-1, count - 1)), list(range(1, count + 1))
     offers: list[tuple[int, int, int, int]] = []
 
     def offer(left: int, right: int) -> None:
-        if left >= 0 and right < count and (rank := ranks.find(pieces[left] + b" " + pieces[right])) is not None:
+        if left >= 0 and right < count and (rank := rank_of(pieces[left] + b" " + pieces[right])) is not None:
             heapq.heappush(offers, (rank, left, right, after[right]))
 
     for left in range(count - 1):

@@ -34,11 +34,6 @@ class Checkpoint:
     template_tokens: Mapping[str, str]  # Such as bos_token and eos_token.
     sampling: Mapping[str, float]  # Only the defaults that the model declares. top_k is an int.
 
-    @property
-    def stop_tokens(self) -> frozenset[int]:
-        """Every id that ends a turn. Loads the tokenizer."""
-        return self.load_tokenizer().stop_tokens
-
 
 def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> Checkpoint:
     """Opens a GGUF file, a safetensors folder, a hub name or `demo`. `quant` quantises its float matrices."""

@@ -49,7 +49,7 @@ class Fields:
         """The error for a key that is absent, or is not what was expected."""
         if key not in self:
             return self.error(f"{key} is missing")
-        return self.error(f"{key} should be {expected}, not {reprlib.repr(self.values[key])}")
+        return self.error(f"{key} should be {expected}, not {self._shown(key)}")
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A value of exactly this type: true is no integer."""
@@ -84,4 +84,8 @@ class Fields:
     def require(self, key: str, *supported: object) -> None:
         """Refuses a setting, if present, that asks for arithmetic other than ours."""
         if key in self and self.values[key] not in supported:
-            raise self.error(f"{key} = {reprlib.repr(self.values[key])} is not supported")
+            raise self.error(f"{key} = {self._shown(key)} is not supported")
+
+    def _shown(self, key: str) -> str:
+        value = self.values[key]
+        return reprlib.repr(value[:8].tolist() if isinstance(value, memoryview) else value)

@@ -38,6 +38,10 @@ def read_network(gguf: GgufFile) -> tuple[ModelSpec, dict[str, Tensor]]:
     if metadata.integer("split.count", 1, least=0) > 1:
         raise metadata.error("split GGUF files are not supported. Join the parts with `llama-gguf-split --merge`.")
     architecture = find_architecture(metadata, "general.architecture", {known.name: known for known in ARCHITECTURES})
+    if isinstance(metadata.values.get("qwen35.attention.head_count_kv"), memoryview):
+        raise metadata.error("Ollama's own layout of Qwen3.5 is not supported. Use a GGUF file made for llama.cpp.")
+    if "qwen35.nextn_predict_layers" in metadata and not any(name.startswith("blk.0.") for name in gguf.entries):
+        raise metadata.error("this file holds only a multi-token prediction block. Give the model's main file.")
     spec = _spec(gguf, architecture)
     check_spec(spec, metadata)
     return spec, _tensors(gguf, architecture, spec) | {"rope_frequencies": _rope_frequencies(gguf, spec)}
@@ -112,22 +116,43 @@ def _tensors(gguf: GgufFile, architecture: Architecture, spec: ModelSpec) -> dic
     outer = {stored.gguf: (name, stored) for name, stored in architecture.tensors.items()}
     inner = {stored.gguf: (name, stored) for name, stored in architecture.layer_tensors.items()}
     mtp_blocks = range(len(spec.layers), gguf.metadata.integer(f"{architecture.name}.block_count"))
-    tensors = {}
+    fused = {f"blk.{index}.attn_qkv.weight" for index, kind in enumerate(spec.layers) if kind == "attention"}
+    found: dict[str, Tensor] = {}
     for origin in gguf.entries:
         block = _BLOCK.fullmatch(origin)
         if origin == _ROPE_DIVISORS or origin.startswith(("v.", "mtp.")) or (block and int(block[1]) in mtp_blocks):
             continue
+        tensor = gguf.tensor(origin)
+        found |= _unfused(tensor, spec.attention, gguf.metadata) if origin in fused else {origin: tensor}
+    tensors = {}
+    for origin, tensor in found.items():
+        block = _BLOCK.fullmatch(origin)
         if origin in outer:
             prefix, (name, stored) = "", outer[origin]
         elif block and int(block[1]) < len(spec.layers) and block[2] in inner:
             prefix, (name, stored) = f"layers.{block[1]}.", inner[block[2]]
         else:
             raise gguf.metadata.error(f"tensor {origin} is not supported in a {architecture.name} model")
-        tensor = gguf.tensor(origin)
         if architecture.paired_rope and name in ("self_attn.q_proj", "self_attn.k_proj"):
             tensor = _unpaired(tensor, spec.attention, gguf.metadata)
         tensors[prefix + name] = tensor if stored.matrix else as_floats(tensor)
     return tensors
+
+
+def _unfused(tensor: Tensor, attention: AttentionSpec, metadata: Fields) -> dict[str, Tensor]:
+    """The three projections that the converter's --fuse-qkv stacks, under their usual names."""
+    queries = attention.heads * attention.head_dim * (2 if attention.gated else 1)
+    keys = attention.kv_heads * attention.head_dim
+    if tensor.rows != queries + 2 * keys:
+        raise metadata.error(f"tensor {tensor.origin} has shape {list(tensor.shape)}: not {queries + 2 * keys} rows")
+
+    def part(first: int, rows: int) -> Tensor:
+        return replace(
+            tensor, shape=(rows, tensor.shape[1]), read=lambda start, stop: tensor.read(first + start, first + stop)
+        )
+
+    parts = {"q": part(0, queries), "k": part(queries, keys), "v": part(queries + keys, keys)}
+    return {tensor.origin.replace("qkv", letter): rows for letter, rows in parts.items()}
 
 
 def _unpaired(tensor: Tensor, attention: AttentionSpec, metadata: Fields) -> Tensor:

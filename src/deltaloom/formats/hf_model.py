@@ -14,8 +14,9 @@ from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.stored import as_floats
 from deltaloom.formats.tensor import Tensor
 
-_NAME = re.compile(r"(?:model\.)?(?:language_model\.)?(?:layers\.([0-9]{1,6})\.)?(.*)", re.DOTALL)
-_SKIPPED = re.compile(r"(model\.)?(visual|mtp)\..*|.*\.rotary_emb\.inv_freq")
+# Some trainers repeat `language_model.` when they save, and put the vision tower under it too.
+_NAME = re.compile(r"(?:model\.)?(?:language_model\.)*(?:layers\.([0-9]{1,6})\.)?(.*)", re.DOTALL)
+_SKIPPED = re.compile(r"(visual|mtp)\..*|.*rotary_emb\.inv_freq")
 _COMPARED_ROWS = 64
 
 
@@ -26,7 +27,7 @@ def read_network(folder: Path, config: Config) -> tuple[ModelSpec, dict[str, Ten
     tensors = {"rope_frequencies": config.rope_frequencies}
     for entry in (entry for shard in shard_names(folder) for entry in read_safetensors(folder / shard)):
         layer, local_name = _NAME.findall(entry.name)[0]
-        if _SKIPPED.fullmatch(entry.name) or (layer and int(layer) >= len(spec.layers)):
+        if _SKIPPED.fullmatch(local_name) or (layer and int(layer) >= len(spec.layers)):
             continue
         prefix, known = (f"layers.{layer}.", inner) if layer else ("", outer)
         if local_name not in known:

@@ -33,16 +33,28 @@ def fetch(repo: str, tag: str | None) -> Path:
     What is already in the cache is used without asking the hub.
     """
     cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
-    return _cached(cache, tag) or _download(repo, tag, cache)
+    for snapshot in _snapshots(cache):
+        if model := _model_in(snapshot, tag):
+            return model
+    return _download(repo, tag, cache)
 
 
-def _cached(cache: Path, tag: str | None) -> Path | None:
-    if not (reference := cache / "refs" / "main").is_file():
-        return None
-    snapshot = cache / "snapshots" / reference.read_text().strip()
+def _snapshots(cache: Path) -> list[Path]:
+    """The main branch's snapshot, then those that no branch names, newest first.
+
+    Fetching any file after a new commit moves `main` to a snapshot that lacks the files which were fetched before.
+    """
+    named = {path: path.read_text(errors="replace").strip() for path in (cache / "refs").rglob("*") if path.is_file()}
+    if not (main := named.get(cache / "refs" / "main")):
+        return []
+    earlier = [path for path in (cache / "snapshots").glob("*") if path.name not in named.values()]
+    return [cache / "snapshots" / main, *sorted(earlier, key=lambda path: -path.stat().st_mtime)]
+
+
+def _model_in(snapshot: Path, tag: str | None) -> Path | None:
     files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-    if tag is None and {"config.json", "tokenizer.json"} <= files:
-        return snapshot if files.issuperset(shard_names(snapshot)) else None
+    if tag is None and {"config.json", "tokenizer.json"} <= files and files.issuperset(shard_names(snapshot)):
+        return snapshot
     name = _choose_gguf(files, tag)
     return snapshot / name if name else None
 
@@ -137,8 +149,9 @@ def _download_file(repo: str, name: str, cache: Path) -> Path:
     lock = cache.parent / ".locks" / cache.name / f"{remote.etag}.lock"
     for folder in (blob.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
+    plain_http = (remote.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE  # Larger files come only through Xet.
     with WeakFileLock(lock):
-        if not blob.exists() and not (cache / "snapshots" / str(remote.commit_hash) / name).exists():
+        if plain_http and not blob.exists() and not (cache / "snapshots" / str(remote.commit_hash) / name).exists():
             partial = blob.with_suffix(".partial")
             with partial.open("ab") as file:
                 headers = build_hf_headers()

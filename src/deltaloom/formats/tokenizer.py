@@ -71,11 +71,6 @@ class Tokenizer:
         pieces = (self.vocabulary.token_bytes(token) for token in ids if token not in hidden)
         return b"".join(pieces).decode(errors="replace")
 
-    def token_id(self, text: str) -> int | None:
-        """The id, if `text` encodes as a single token."""
-        ids = self.encode(text)
-        return ids[0] if len(ids) == 1 and self.decode(ids) == text else None
-
     def stream(self) -> TextStream:
         """A decoder whose pieces add up to `decode(ids, special=False)`."""
         return TextStream(self.vocabulary, frozenset(self.control_tokens.values()))

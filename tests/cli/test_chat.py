@@ -18,18 +18,18 @@ class Chat:
     def __init__(self, *arguments):
         self.terminal, child = pty.openpty()
         command = [sys.executable, "-m", "deltaloom", "run", "demo", "--device", "reference", *arguments]
-        environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
+        environment = os.environ | {"TERM": "xterm", "NO_COLOR": "", "PYTHONIOENCODING": "utf-8:strict"}
         self.process = subprocess.Popen(command, stdin=child, stdout=child, stderr=child, env=environment)
         os.close(child)
 
     def type(self, keys, until):
         """Returns what is shown, up to `until`."""
-        os.write(self.terminal, keys.encode())
+        os.write(self.terminal, keys.encode(errors="surrogateescape"))
         shown = b""
         while not shown.endswith(until.encode()):
             assert select.select([self.terminal], [], [], 60)[0], shown
             shown += os.read(self.terminal, 1)
-        return shown.decode()
+        return shown.decode(errors="replace")
 
 
 @pytest.fixture
@@ -64,6 +64,21 @@ def test_ctrl_c_stops_only_the_answer(start):
     assert "stopped" in chat.type("", "> ")
     chat.type("/clear\n", "> ")
     assert "1, 2, " in chat.type("Count to 9.\n", "> ")
+
+
+def test_pasted_lines_are_one_question(start, tiny_tokenizer):
+    if "libedit" in pytest.importorskip("readline").__doc__:
+        pytest.skip("only GNU readline tells a paste from typing")
+    chat = start("--raw", "--max-tokens", "1")
+    chat.type("", "> ")
+    shown = chat.type("\x1b[200~Once\rthere\x1b[201~\n", "answer:")
+    assert f"prompt: {len(tiny_tokenizer.encode('Once' + chr(10) + 'there'))} tokens" in shown
+
+
+def test_a_byte_that_is_not_text_does_not_end_the_chat(start):
+    chat = start("--max-tokens", "1")
+    chat.type("", "> ")
+    chat.type("caf\udcff.\n", "answer:")
 
 
 def test_an_answer_cannot_send_terminal_escapes(capsys):

@@ -19,8 +19,9 @@ Turns = list[dict[str, Any]]
 
 def converse(answer: Callable[[Turns], Generator["Piece", None, None]]) -> None:
     """Reads questions until the end of input. `answer` streams the reply to the turns so far."""
+    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]  # A stray byte should not end the chat.
     with suppress(ImportError):  # Importing it gives `input` editing and history. Windows' console has its own.
-        import_module("readline")
+        import_module("readline").parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are one question.
     note(HELP)
     turns: Turns = []
     while True:

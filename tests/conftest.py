@@ -1,13 +1,16 @@
 """Fixtures that several packages' tests share."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from deltaloom import LLM
+from deltaloom.engine.engine import Engine
 from deltaloom.formats.checkpoint import Checkpoint, open_checkpoint
 from deltaloom.formats.tokenizer import Tokenizer
 
@@ -33,6 +36,23 @@ def tiny_tokenizer(tiny_checkpoint: Checkpoint) -> Tokenizer:
 def expected_cases() -> list[dict[str, Any]]:
     """What transformers computes for tiny-hybrid, in float32."""
     return json.loads((TINY / "expected.json").read_text("utf-8"))
+
+
+@pytest.fixture
+def same_logits(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Fails the test unless the same tokens always led to the same logits, bit for bit, in whatever engine."""
+    seen: dict[bytes, list[bytes]] = defaultdict(list)
+    commit = Engine._commit
+
+    def watch(engine, job, share, results, first):
+        if share.outputs and not job.lane.every_output:
+            seen[sha256(job.lane.tokens).digest()].append(sha256(results.logits[first].tobytes()).digest())
+        return commit(engine, job, share, results, first)
+
+    monkeypatch.setattr(Engine, "_commit", watch)
+    yield
+    assert any(len(digests) > 1 for digests in seen.values()), "nothing was computed twice"
+    assert all(len(set(digests)) == 1 for digests in seen.values())
 
 
 @pytest.fixture(scope="session", params=["reference", "cpu"])

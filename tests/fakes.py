@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from deltaloom.formats.tensor import NUMPY_TYPES
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan
@@ -23,12 +24,12 @@ class SummingProgram:
         self.extents: list[Extent] = []
         self.before_step: Callable[[], object] = lambda: time.sleep(1e-4)  # A real step releases the GIL too.
         self.closed = False
-        self._sums = [0] * plan.sizes["slots"]
         self._arrays = {
-            name: np.zeros(buffer.extents(plan.sizes), np.int32 if buffer.dtype.name == "I32" else np.float32)
+            name: np.zeros(buffer.extents(plan.sizes), NUMPY_TYPES[buffer.dtype])
             for name, buffer in plan.used.items()
-            if buffer.role in (Role.INPUT, Role.OUTPUT)
+            if buffer.role in (Role.INPUT, Role.OUTPUT, Role.STATE)
         }
+        self._sums = self._arrays["layers.0.conv_window"][:, 0, 0]
 
     def view(self, name: str) -> np.ndarray:
         return self._arrays[name]
@@ -41,7 +42,7 @@ class SummingProgram:
             slot = self.view("sequence_slots")[self.view("row_sequences")[row]]
             token, position = int(self.view("tokens")[row]), int(self.view("positions")[row])
             self._sums[slot] = token + (self._sums[slot] if position else 0)
-            results.append((self._sums[slot] + position + 1) % self.plan.sizes["vocab"])
+            results.append((int(self._sums[slot]) + position + 1) % self.plan.sizes["vocab"])
         for output, row in enumerate(self.view("output_rows")[: extent.outputs]):
             self.view("sampled")[output] = self.view("logits")[output] = results[row]
 

@@ -5,8 +5,8 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cached_property
+from contextlib import closing, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
@@ -19,21 +19,25 @@ from deltaloom.backends.program import Progress, silent
 from deltaloom.chat.messages import Message, Tool
 from deltaloom.chat.parser import ReplyParser
 from deltaloom.chat.reply import Piece, Reply, ReplyReader
+from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
-from deltaloom.engine.machine import free_memory, usable_cores
+from deltaloom.engine.fingerprint import fingerprint
+from deltaloom.engine.policy import Outline
 from deltaloom.engine.request import Outcome, Request
-from deltaloom.engine.sizing import fit_plan
+from deltaloom.engine.sizing import fit
 from deltaloom.errors import ModelError, OptionError, RequestError
-from deltaloom.formats.checkpoint import Checkpoint, open_checkpoint
+from deltaloom.formats.checkpoint import Checkpoint as ModelFiles
+from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.options import EngineOptions, GenerationOptions, SamplingOptions, check_options
 
 if TYPE_CHECKING:
-    from deltaloom.chat.prompt import PromptEncoder
+    from deltaloom.chat.prompt import Prompt, PromptEncoder
 
 Tokens = Sequence[int] | NDArray[np.integer]
 
 # For the settings that a model's files leave open. Small Qwen3.5 models ship none.
 DEFAULT_SAMPLING = SamplingOptions(temperature=0.7, top_k=20, top_p=0.95)
+DEFAULT_CACHE_SIZE = 8 << 30
 
 
 class LLM:
@@ -47,22 +51,33 @@ class LLM:
     ) -> None:
         given = check_options(EngineOptions, options, OptionError)
         template = _read_template(given["chat_template"]) if "chat_template" in given else None
-        checkpoint = open_checkpoint(os.fspath(model), quant=given.get("quant"))
-        spec, tensors = checkpoint.spec, checkpoint.tensors
-        plan, capacity = fit_plan(spec, tensors, given.get("context"), given.get("slots"), free_memory())
-        self.name: str = checkpoint.name
+        source = open_checkpoint(os.fspath(model), quant=given.get("quant"))
+        spec, tensors = source.spec, source.tensors
+        fitted = fit(spec, tensors, given)
+        plan, capacity = fitted.plan, fitted.capacity
+        disk = (
+            (Path(folder), given.get("cache_size", DEFAULT_CACHE_SIZE)) if (folder := given.get("cache_dir")) else None
+        )
+        if disk and not capacity.snapshots:
+            raise OptionError(
+                "a cache folder is written from snapshots, and there are none; allow some, or more memory"
+            )
+        self.name: str = source.name
         self.vocab: int = spec.vocab
         self.context: int = capacity.context
         self.slots: int = capacity.slots
-        self.threads: int = given.get("threads") or usable_cores()
-        self.sampling = _default_sampling(checkpoint)
-        self._checkpoint = checkpoint
-        self._template = checkpoint.chat_template if template is None else template
+        self.snapshots: int = capacity.snapshots
+        self.threads: int = fitted.threads
+        self.memory_bytes: int = fitted.memory.total_bytes
+        self.sampling = _default_sampling(source)
+        self._template = source.chat_template if template is None else template
+        self._template_tokens = source.template_tokens
 
         with ThreadPoolExecutor(1) as pool:
-            tokenizer = pool.submit(checkpoint.load_tokenizer)
-            program = load_program(given.get("device", "auto"), plan, tensors, self.threads, progress)
-            self._engine = Engine(program, capacity)
+            tokenizer = pool.submit(source.load_tokenizer)
+            program = load_program(fitted.device, plan, tensors, self.threads, progress)
+            identify = partial(fingerprint, spec, tensors, plan, program.numerics)
+            self._engine = Engine(program, plan, capacity, identify, disk)
             self._finalizer = weakref.finalize(self, self._engine.close)  # Also runs when the interpreter exits.
         self._tokenizer = tokenizer.result()
 
@@ -99,13 +114,25 @@ class LLM:
         token_ids = self._token_ids(prompt)
         self._engine.check_prompt(token_ids, room=0)
         logits = np.empty((len(token_ids), self.vocab), np.float32)
-        events: SimpleQueue[Outcome | Exception] = SimpleQueue()
-        list(self._run(Request(token_ids, events.put, logits=logits), events))
+        self._complete(token_ids, logits=logits)
         return logits
+
+    def checkpoint(self, prompt: str | Tokens) -> Checkpoint:
+        """The model's state after a raw prompt, to save or to fork. Only what is not cached is computed."""
+        checkpoint = self._complete(self._token_ids(prompt), capture=True).checkpoint
+        assert checkpoint
+        return checkpoint
+
+    def fork(self, checkpoint: Checkpoint, more: str | Tokens, **options: Unpack[GenerationOptions]) -> Reply:
+        """`generate` for the checkpoint's tokens followed by `more`, without computing the former."""
+        if not isinstance(checkpoint, Checkpoint):
+            raise RequestError(f"only a Checkpoint can be forked, not {type(checkpoint).__name__}")
+        added = self._tokenizer.encode(more) if isinstance(more, str) else _integers(more)
+        return _whole(self._answer([*checkpoint.token_ids, *added], options, checkpoint=checkpoint))
 
     def generate(self, prompt: str | Tokens, **options: Unpack[GenerationOptions]) -> Reply:
         """Continues a raw prompt. All of the output is text."""
-        return _whole(self._answer(self._token_ids(prompt), None, options, streamed=False))
+        return _whole(self._answer(self._token_ids(prompt), options))
 
     def chat(
         self,
@@ -116,7 +143,7 @@ class LLM:
         **options: Unpack[GenerationOptions],
     ) -> Reply:
         """The assistant's next turn. `think=None` leaves thinking to the model's template."""
-        return _whole(self._answer(*self._chat_prompt(messages, tools, think), options, streamed=False))
+        return _whole(self._answer(self._encoder.encode(messages, tools, think), options))
 
     def stream(
         self,
@@ -132,10 +159,10 @@ class LLM:
         """
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             messages = cast(Sequence[Message], prompt)
-            return self._answer(*self._chat_prompt(messages, tools, think), options, streamed=True)
+            return self._answer(self._encoder.encode(messages, tools, think), options, streamed=True)
         if think is not None or tools:
             raise RequestError("think and tools need messages, not a raw prompt")
-        return self._answer(self._token_ids(prompt), None, options, streamed=True)
+        return self._answer(self._token_ids(prompt), options, streamed=True)
 
     @cached_property
     def _encoder(self) -> "PromptEncoder":
@@ -144,21 +171,31 @@ class LLM:
 
         if not self._template:
             raise RequestError(f"{self.name} has no chat template; give it one, or use a raw prompt")
-        return PromptEncoder(ChatTemplate(self._template, self._checkpoint.template_tokens), self._tokenizer)
+        return PromptEncoder(ChatTemplate(self._template, self._template_tokens), self._tokenizer)
 
     def _token_ids(self, prompt: str | Iterable[Any]) -> list[int]:
         return self.tokenize(prompt) if isinstance(prompt, str) else _integers(prompt)
 
-    def _chat_prompt(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None, think: bool | None
-    ) -> tuple[list[int], ReplyParser]:
-        prompt = self._encoder.encode(messages, tools, think)
-        return prompt.token_ids, ReplyParser(prompt.thinking, prompt.schemas)
+    def _complete(self, token_ids: list[int], **task: Any) -> Outcome:
+        """Runs a request that generates nothing."""
+        events: SimpleQueue[Outcome | Exception] = SimpleQueue()
+        (outcome,) = self._events(Request(token_ids, events.put, **task), events)
+        assert isinstance(outcome, Outcome)
+        return outcome
 
     def _answer(
-        self, token_ids: list[int], parser: ReplyParser | None, options: GenerationOptions, *, streamed: bool
+        self,
+        prompt: "list[int] | Prompt",
+        options: GenerationOptions,
+        *,
+        streamed: bool = False,
+        checkpoint: Checkpoint | None = None,
     ) -> Generator[Piece, None, None]:
         """Checks the request now, and runs it when iterated. Unless `streamed`, the caller sleeps until the end."""
+        if isinstance(prompt, list):
+            token_ids, outline, parser = prompt, Outline(), None
+        else:
+            token_ids, outline, parser = prompt.token_ids, prompt.outline, ReplyParser(prompt.thinking, prompt.schemas)
         given = check_options(GenerationOptions, options, RequestError)
         stop_tokens = () if given.pop("ignore_eos", False) else self._tokenizer.stop_tokens
         reader = ReplyReader(self._tokenizer, stop_tokens, given.pop("stop", ()), parser)
@@ -171,24 +208,28 @@ class LLM:
             return reader.stopped
 
         max_tokens = given.pop("max_tokens", None)
-        request = Request(token_ids, events.put, on_token, max_tokens, cast(SamplingOptions, self.sampling | given))
+        sampling = cast(SamplingOptions, self.sampling | given)
+        request = Request(token_ids, events.put, on_token, max_tokens, sampling, outline=outline, checkpoint=checkpoint)
         self._engine.check(request)
-        return self._run(request, events, reader)
+        return _pieces(self._events(request, events), reader)
 
-    def _run(
-        self, request: Request, events: SimpleQueue[Any], reader: ReplyReader | None = None
-    ) -> Generator[Piece, None, None]:
-        """Yields a request's pieces until it ends. However the caller leaves, the request's slot is freed."""
+    def _events(self, request: Request, events: SimpleQueue[Any]) -> Generator[Piece | Outcome, None, None]:
+        """Yields a request's pieces, then its outcome. However the caller leaves, the request's slot is freed."""
         try:
             self._engine.submit(request)
             while isinstance(event := _next_event(events), Piece):
                 yield event
             if isinstance(event, Exception):
                 raise event
-            if reader:
-                yield reader.finish(event)
+            yield event
         finally:
             request.cancel()
+
+
+def _pieces(events: Generator[Piece | Outcome, None, None], reader: ReplyReader) -> Generator[Piece, None, None]:
+    with closing(events):
+        for event in events:
+            yield event if isinstance(event, Piece) else reader.finish(event)
 
 
 def _next_event(events: SimpleQueue[Any]) -> Any:
@@ -211,11 +252,11 @@ def _integers(token_ids: Iterable[Any]) -> list[int]:
         raise RequestError("token ids must be a list of integers") from None
 
 
-def _default_sampling(checkpoint: Checkpoint) -> SamplingOptions:
+def _default_sampling(source: ModelFiles) -> SamplingOptions:
     try:
-        return cast(SamplingOptions, DEFAULT_SAMPLING | check_options(SamplingOptions, checkpoint.sampling, ModelError))
+        return cast(SamplingOptions, DEFAULT_SAMPLING | check_options(SamplingOptions, source.sampling, ModelError))
     except ModelError as error:
-        raise ModelError(f"the sampling defaults in {checkpoint.name} cannot be used: {error}") from None
+        raise ModelError(f"the sampling defaults in {source.name} cannot be used: {error}") from None
 
 
 def _read_template(path: Path) -> str:

@@ -24,7 +24,7 @@ def program(tiny_checkpoint):
 
 @pytest.fixture
 def engine(program):
-    engine = Engine(program, CAPACITY)
+    engine = Engine(program, program.plan, CAPACITY, lambda: "sums")
     yield engine
     engine.close()
 

@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from deltaloom.chat.messages import Message, Tool, check_messages, tool_schemas
 from deltaloom.chat.parser import THINK
 from deltaloom.chat.template import ChatTemplate
+from deltaloom.engine.policy import Outline
 from deltaloom.errors import RequestError
 from deltaloom.formats.tokenizer import Tokenizer
 
@@ -20,6 +22,7 @@ class Prompt:
     token_ids: list[int]
     thinking: bool
     schemas: Mapping[str, Any]
+    outline: Outline
 
 
 class PromptEncoder:
@@ -48,7 +51,24 @@ class PromptEncoder:
         if think is not None:
             variables["enable_thinking"] = think
         text = self._template.render(variables)
-        return Prompt(self._tokenize(text), text.rstrip().endswith(THINK), schemas)
+        token_ids = self._tokenize(text)
+        outline = self._outline(token_ids, [message["role"] for message in messages], bool(tools))
+        return Prompt(token_ids, text.rstrip().endswith(THINK), schemas, outline)
+
+    def _outline(self, token_ids: list[int], roles: list[str], has_tools: bool) -> Outline:
+        """Finds the turns by the generation prompt's last control token, which every turn's header has.
+
+        Later prompts are likely to part where the system block ends, where the last question does (templates drop
+        the reasoning after it once there is a newer one), and at the generation prompt.
+        """
+        controls = set(self._tokenizer.control_tokens.values())
+        header = next((token for token in reversed(token_ids) if token in controls), None)
+        starts = [at for at, token in enumerate(token_ids) if token == header]
+        # Neighbouring tool results share a turn.
+        turns = [role for role, before in zip(roles, [None, *roles], strict=False) if not role == before == "tool"]
+        since_question = len(list(takewhile("user".__ne__, reversed(turns))))
+        system_end = starts[1:2] if has_tools or roles[0] == "system" else []
+        return Outline(starts, [*system_end, *starts[-1 - since_question :][:1], *starts[-1:]])
 
     def _marked(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -3,20 +3,30 @@
 import math
 import os
 import threading
-from collections.abc import Collection
+from array import array
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Literal
 
 from deltaloom.backends.program import Program
 from deltaloom.backends.step import Chunk, Outputs, run_step
+from deltaloom.engine.checkpoint import Checkpoint
+from deltaloom.engine.disk import DiskTier
+from deltaloom.engine.lanes import Lane, Lanes
 from deltaloom.engine.request import Outcome, Request, Timings, Usage
 from deltaloom.engine.sampler import Sampler
-from deltaloom.engine.scheduler import Lane, Scheduler, Share
+from deltaloom.engine.scheduler import Scheduler, Share
+from deltaloom.engine.store import StateStore
 from deltaloom.errors import ModelError, RequestError
-from deltaloom.plan.inputs import Capacity
+from deltaloom.plan.inputs import Capacity, Extent
+from deltaloom.plan.plan import Plan
+
+FLOAT_COST = 3  # Of an operation in attention, beside one in an int8 matmul.
 
 
 @dataclass(eq=False)
@@ -38,11 +48,25 @@ class Engine:
     Other threads only put to a queue and set flags. They hold no lock, so an interrupt in one leaves nothing half done.
     """
 
-    def __init__(self, program: Program, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        capacity: Capacity,
+        fingerprint: Callable[[], str],
+        disk: tuple[Path, int] | None = None,
+    ) -> None:
+        """`plan` is the unfused one. `disk` is a folder for checkpoints, and its cap in bytes.
+
+        `fingerprint` reads all the weights, so it is called only when a checkpoint crosses the engine's border.
+        """
         self.capacity = capacity
         self.vocab = program.plan.sizes["vocab"]
         self._program = program
-        self._scheduler = Scheduler(capacity)
+        self._fingerprint = cache(fingerprint)
+        self._store = StateStore(program, plan)
+        self._disk = DiskTier(*disk, self._store, self._fingerprint()) if disk else None
+        self._scheduler = Scheduler(capacity, Lanes(capacity, self._store, self._disk), _horizon(plan))
         self._jobs: dict[Lane, _Job] = {}
         self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
         self._closed = False
@@ -52,8 +76,14 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuses what a step would refuse, so that a bad request never shares a batch with good ones."""
-        self.check_prompt(request.prompt, room=int(request.logits is None))
+        self.check_prompt(request.prompt, room=int(request.logits is None and not request.capture))
         self.check_tokens(request.sampling.get("logit_bias") or ())
+        if request.capture:
+            self._fingerprint()  # Here, so that it holds up no step.
+        if checkpoint := request.checkpoint:
+            checkpoint.check(self._store, self._fingerprint())
+            if tuple(request.prompt[:-1][: checkpoint.length]) != checkpoint.token_ids:
+                raise RequestError("the prompt must be the checkpoint's tokens and at least one more")
 
     def check_prompt(self, prompt: Collection[int], room: int) -> None:
         """`room` is the number of tokens that must fit after the prompt."""
@@ -77,7 +107,7 @@ class Engine:
         self.check(request)
         length = len(request.prompt)
         limit = min(length + (request.max_tokens or self.capacity.context), self.capacity.context)
-        lane = Lane(list(request.prompt), every_output=request.logits is not None)
+        lane = Lane(array("i", request.prompt), request.logits is not None, request.outline, request.checkpoint)
         sampler = Sampler(request.sampling, request.prompt, limit - length)
         self._inbox.put(_Job(request, lane, sampler, limit, perf_counter()))
         # Looking after the put closes the race with `close`: a job that the loop missed is always refused here.
@@ -106,6 +136,9 @@ class Engine:
                 self._admit(self._inbox.get())
             for job in list(self._jobs.values()):
                 self._finish(job, RequestError("the model was closed before the request finished"))
+            if self._disk:
+                self._disk.close()
+            del self._store, self._scheduler, self._disk  # They hold views of the program's memory.
             self._program.close()
 
     def _receive(self) -> bool:
@@ -153,6 +186,9 @@ class Engine:
             return self._outcome(job, "length") if lane.computed == len(lane.tokens) else None
         if not share.outputs:
             return None
+        if request.capture:
+            checkpoint = Checkpoint.capture(self._store, lane.place, lane.tokens, self._fingerprint())
+            return replace(self._outcome(job, "length"), checkpoint=checkpoint)
         token = results.tokens[first]
         if not math.isfinite(results.logits[first, token]):
             raise ModelError("the model's logits are not numbers, so its weights are damaged; fetch the file again")
@@ -165,12 +201,18 @@ class Engine:
 
     def _outcome(self, job: _Job, reason: Literal["stop", "length", "cancelled"]) -> Outcome:
         now, length = perf_counter(), len(job.request.prompt)
-        started, first_token, tokens = job.started or now, job.first_token or now, job.lane.tokens[length:]
+        started, first_token, tokens = job.started or now, job.first_token or now, job.lane.tokens[length:].tolist()
         timings = Timings(started - job.submitted, first_token - started, now - first_token)
-        return Outcome(tokens, reason, Usage(length, len(tokens)), timings)
+        return Outcome(tokens, reason, Usage(length, len(tokens), job.lane.cached or 0), timings)
 
     def _finish(self, job: _Job, ending: Outcome | Exception) -> None:
-        self._scheduler.release(job.lane)
+        self._scheduler.release(job.lane, intact=isinstance(ending, Outcome))
         del self._jobs[job.lane]
         with suppress(Exception):  # Its caller is gone, and there is nobody left to tell.
             job.request.on_finish(ending)
+
+
+def _horizon(plan: Plan) -> float:
+    """The position at which a row's attention takes as long as its matmuls."""
+    row = plan.cost(Extent(rows=1, sequences=1, outputs=0, longest=1, attended=1))
+    return row.matmul_ops / (FLOAT_COST * row.attention_ops) if row.attention_ops else math.inf

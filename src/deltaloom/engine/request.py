@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from deltaloom.engine.checkpoint import Checkpoint
+from deltaloom.engine.policy import Outline
 from deltaloom.options import SamplingOptions
 
 
@@ -36,6 +38,7 @@ class Outcome:
     finish_reason: Literal["stop", "length", "cancelled"]
     usage: Usage
     timings: Timings
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass(eq=False)
@@ -44,6 +47,8 @@ class Request:
 
     `on_token` gets each new token before the model reads it, and returns True to stop there. `on_finish` is called
     last, and once. A request with `logits`, an array of shape [len(prompt), vocab], fills it and generates nothing.
+    One with `capture` generates nothing either, and its outcome has a checkpoint of the prompt. `checkpoint` is of a
+    prefix of the prompt, to start from.
     """
 
     prompt: Sequence[int]
@@ -52,6 +57,9 @@ class Request:
     max_tokens: int | None = None
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     logits: NDArray[np.float32] | None = None
+    outline: Outline = field(default_factory=Outline)
+    checkpoint: Checkpoint | None = None
+    capture: bool = False
     cancelled: bool = False
 
     def cancel(self) -> None:

@@ -1,22 +1,17 @@
-"""Decides which rows each step computes, and hands out slots and KV pages. It holds only integers and lists."""
+"""Decides which sequences run, and which of their rows each step computes. It holds only integers and lists."""
 
+import math
 from collections import deque
-from dataclasses import dataclass, field
-from heapq import heappop, heappush
 from typing import NamedTuple
 
-from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
+from deltaloom.engine.lanes import Lane, Lanes
+from deltaloom.engine.policy import LIKELY, TAIL
+from deltaloom.engine.radix import common_length
+from deltaloom.plan.inputs import Capacity
 
-
-@dataclass(eq=False)
-class Lane:
-    """A sequence as the scheduler sees it. Its state and pages cover the first `computed` of its tokens."""
-
-    tokens: list[int]
-    every_output: bool = False  # Each row needs its logits, not only the last.
-    computed: int = 0
-    slot: int = -1
-    pages: list[int] = field(default_factory=list)
+# The prompt rows in a step that also decodes, counted at an empty context. They take about as long as ten decode steps
+# on two AVX2 cores, and less wherever arithmetic is cheaper beside memory.
+ROWS_BESIDE_STREAMS = 44
 
 
 class Share(NamedTuple):
@@ -28,55 +23,93 @@ class Share(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. The capacity must have pages for a full context in every slot.
+    """First come, first served. `horizon` is the position at which attention doubles the cost of a row."""
 
-    Low slots and pages go first, so that memory which is not needed is never touched.
-    """
-
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, lanes: Lanes, horizon: float = math.inf) -> None:
         self.capacity = capacity
+        self.lanes = lanes
         self.waiting: deque[Lane] = deque()
-        self.running: list[Lane] = []
-        self.free_slots = list(range(capacity.slots))
-        self.free_pages = list(range(capacity.pages))
+        self._horizon = horizon
+        self._leaders: dict[Lane, tuple[Lane, int]] = {}  # Whom a lane waits for, and until what position.
 
     def add(self, lane: Lane) -> None:
         self.waiting.append(lane)
 
     def schedule(self) -> list[Share]:
-        """The next step, with its pages assigned. Lanes that decode come first, and prompts fill the rest."""
-        while self.waiting and self.free_slots:
-            lane = self.waiting.popleft()
-            lane.slot = heappop(self.free_slots)
-            self.running.append(lane)
+        """The next step. Lanes that decode come first, and prompts fill the rest."""
+        self._grow()
+        self._admit()
+        ordered = sorted(self.lanes.running, key=_is_prefilling)
         shares = []
         rows_left, outputs_left = self.capacity.rows, self.capacity.outputs
-        for lane in sorted(self.running, key=_is_prefilling):
+        effort_left = math.inf if not ordered or _is_prefilling(ordered[0]) else ROWS_BESIDE_STREAMS
+        for lane in ordered:
             pending = len(lane.tokens) - lane.computed
+            rows = min(pending, rows_left)
+            if pending > 1:
+                effort = 1 + lane.computed / self._horizon
+                to_marks = (at - lane.computed for at in lane.marks if at > lane.computed)
+                rows = math.ceil(min(rows, max(effort_left, 0) / effort, *to_marks))
+                effort_left -= rows * effort
             if lane.every_output:
-                rows = outputs = min(pending, rows_left, outputs_left)
+                rows = outputs = min(rows, outputs_left)
             else:
-                rows = min(pending if outputs_left else pending - 1, rows_left)
+                rows -= rows == pending and not outputs_left
                 outputs = int(rows == pending)
             if rows:
-                while len(lane.pages) * PAGE_TOKENS < lane.computed + rows:
-                    lane.pages.append(heappop(self.free_pages))
                 shares.append(Share(lane, rows, outputs))
                 rows_left -= rows
                 outputs_left -= outputs
         return shares
 
     def commit(self, share: Share) -> None:
-        share.lane.computed += share.rows
+        self.lanes.advance(share.lane, share.rows)
 
-    def release(self, lane: Lane) -> None:
+    def release(self, lane: Lane, *, intact: bool = True) -> None:
+        """`intact` says that the lane's state is as its last commit left it, so the cache may keep it."""
+        self._leaders.pop(lane, None)
         if lane.slot < 0:
             self.waiting.remove(lane)
-            return
-        self.running.remove(lane)
-        heappush(self.free_slots, lane.slot)
-        for page in lane.pages:
-            heappush(self.free_pages, page)
+        else:
+            self.lanes.stop(lane, intact=intact)
+
+    def _grow(self) -> None:
+        """When pages run out, the youngest lane is set aside. It resumes from whatever of it the cache still has."""
+        for lane in list(self.lanes.running):
+            while lane.slot >= 0 and not self.lanes.grow(lane):
+                self.lanes.stop(youngest := self.lanes.running[-1], intact=True)
+                self.waiting.appendleft(youngest)
+
+    def _admit(self) -> None:
+        """A lane that waits for a leader keeps its claim on a slot, but lets later ones start."""
+        index = 0
+        while index < len(self.waiting) and len(self.lanes.running) + index < self.capacity.slots:
+            if self._follows(self.waiting[index]):
+                index += 1
+            elif self.lanes.start(self.waiting[index]):
+                del self.waiting[index]
+            else:
+                return
+
+    def _follows(self, lane: Lane) -> bool:
+        """Whether a running lane is yet to compute a long prefix of this one, which is then worth waiting for."""
+        if not self.capacity.snapshots:
+            return False
+        if lane in self._leaders:
+            leader, until = self._leaders[lane]
+            if leader.slot >= 0 and leader.computed < until:
+                return True
+            del self._leaders[lane]
+        prefix = lane.restorable
+        for leader in self.lanes.running:
+            if _is_prefilling(leader) and not leader.every_output:
+                until = common_length(prefix, leader.tokens)
+                hit, _ = self.lanes.cache.find(prefix)
+                if until > leader.computed and until >= (hit.place.length if hit else 0) + TAIL:
+                    leader.marks[until] = LIKELY
+                    self._leaders[lane] = leader, until
+                    return True
+        return False
 
 
 def _is_prefilling(lane: Lane) -> bool:

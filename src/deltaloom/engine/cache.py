@@ -1,0 +1,88 @@
+"""The prefix cache: snapshots of sequences in a radix tree, each holding a state slot and a share in its KV pages."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from deltaloom.engine.policy import SPENT, Record, worth
+from deltaloom.engine.pool import Pool
+from deltaloom.engine.radix import Node, RadixTree, Tokens
+from deltaloom.engine.store import Place
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """Its place does not change while it is `alive`. A running sequence may append to its last page."""
+
+    place: Place
+    record: Record
+    alive: bool = True
+
+
+class PrefixCache:
+    def __init__(self, room: int, slots: Pool, pages: Pool) -> None:
+        """`room` is the most snapshots that it keeps."""
+        self.room = room
+        self._slots, self._pages = slots, pages
+        self._tree: RadixTree[Snapshot] = RadixTree()
+        self._nodes: dict[Snapshot, Node[Snapshot]] = {}
+        self._now = 0
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return iter(self._nodes)
+
+    def find(self, tokens: Tokens) -> tuple[Snapshot | None, int]:
+        """The longest snapshot of a prefix of `tokens`, and how many of them some cached sequence shares."""
+        snapshots, shared = self._tree.match(tokens)
+        return snapshots[-1] if snapshots else None, shared
+
+    def visit(self, tokens: Tokens, wanted: dict[int, float]) -> None:
+        """Notes a request for `tokens`, which has a use for snapshots at the `wanted` lengths, with those chances."""
+        self._now += 1
+        path, _ = self._tree.match(tokens)
+        for above, snapshot in self._tree.links():
+            if path and above is path[-1] and snapshot.record.ending:  # A reply that was retried, or rewritten.
+                snapshot.record.chance = SPENT
+        for snapshot in path:
+            snapshot.record.meet(self._now, hit=snapshot is path[-1], wanted=wanted.get(snapshot.place.length, 0))
+
+    def keep(self, tokens: Tokens, pages: tuple[int, ...], chance: float, state: Callable[[], int]) -> Snapshot | None:
+        """Adds a snapshot of `tokens`, unless there is one. `state` gives a slot that holds it, once there is room."""
+        found, _ = self.find(tokens)
+        if not self.room or (found and found.place.length == len(tokens)):
+            return None
+        if len(self._nodes) == self.room:
+            self._evict(min(self._appraise(), key=lambda entry: entry[1])[0])
+        self._pages.share(pages)
+        snapshot = Snapshot(Place(state(), pages, len(tokens)), Record(len(tokens), chance, self._now, self._now))
+        self._nodes[snapshot] = self._tree.insert(tokens, snapshot)
+        return snapshot
+
+    def free_pages(self, count: int, in_use: set[int]) -> None:
+        """Gives up snapshots until `count` pages are free, or all that are not `in_use` are."""
+
+        def worth_a_page(entry: tuple[Snapshot, float]) -> tuple[bool, float]:
+            own = sum(self._pages.holders[page] == 1 for page in entry[0].place.pages)
+            return not own, entry[1] / max(own, 1)
+
+        while self._pages.free < count:
+            entries = [entry for entry in self._appraise() if not in_use.issuperset(entry[0].place.pages)]
+            if not entries:
+                return
+            self._evict(min(entries, key=worth_a_page)[0])
+
+    def _appraise(self) -> list[tuple[Snapshot, float]]:
+        links = list(self._tree.links())
+        after: dict[Snapshot | None, list[Record]] = defaultdict(list)
+        for above, snapshot in links:
+            after[above].append(snapshot.record)
+        return [
+            (snapshot, worth(snapshot.record, above.record if above else None, after[snapshot], self._now))
+            for above, snapshot in links
+        ]
+
+    def _evict(self, snapshot: Snapshot) -> None:
+        snapshot.alive = False
+        self._tree.remove(self._nodes.pop(snapshot))
+        self._slots.drop([snapshot.place.slot])
+        self._pages.drop(snapshot.place.pages)

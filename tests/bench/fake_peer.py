@@ -20,6 +20,8 @@ SERVER = """
 from http.server import BaseHTTPRequestHandler
 from socketserver import TCPServer
 
+TCPServer.request_queue_size = 16
+
 class Handler(BaseHTTPRequestHandler):
     health = [503, 503, 200]
 
@@ -28,10 +30,14 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with open(os.path.join(os.path.dirname(sys.argv[0]), "requests"), "a") as requests:
+            print(json.dumps(body), file=requests)
+        message = {"role": "assistant", "content": f"the peer's reply to {len(body.get('messages', []))} messages"}
+        answer = {"usage": {"prompt_tokens": 7}, "timings": {"prompt_n": 5}, "choices": [{"message": message}]}
         self.send_response(503 if self.health else 200)
         self.end_headers()
-        self.wfile.write(b'{"usage": {"prompt_tokens": 7}}')
+        self.wfile.write(json.dumps({**answer, "tokens_predicted": body.get("n_predict")}).encode())
 
 TCPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).serve_forever()
 """
@@ -43,6 +49,9 @@ class FakePeer:
 
     def calls(self) -> list[str]:
         return [arguments for _, arguments in self._log()]
+
+    def requests(self) -> list[dict]:
+        return [json.loads(line) for line in (self.folder / "requests").read_text().splitlines()]
 
     def survivors(self) -> list[int]:
         return [pid for pid, _ in self._log() if psutil.pid_exists(pid)]

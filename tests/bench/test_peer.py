@@ -17,6 +17,12 @@ def test_a_speed_is_that_of_the_last_test_with_our_threads_and_flash_attention(t
     assert "-m model.gguf -t 3 -fa on -dev none -p 64,512 -n 0" in fake.calls()[-1]
 
 
+def test_the_peer_quantises_its_kv_when_we_do(tmp_path):
+    fake = fake_peer(tmp_path)
+    Peer(tmp_path, MODEL, 1, "q8").decode_rate(64)
+    assert "-ctk q8_0 -ctv q8_0" in fake.calls()[-1]
+
+
 def test_the_server_is_asked_once_it_is_ready_and_then_stopped(tmp_path):
     fake = fake_peer(tmp_path)
     assert Peer(tmp_path, MODEL, 1).launch(8192, HELLO).prompt_tokens == 7

@@ -4,18 +4,10 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from deltaloom.bench import bandwidth, workloads
 from deltaloom.bench.rig import Rig
 from deltaloom.bench.runner import run_workloads
 from deltaloom.errors import OptionError
 from tests.bench.fake_peer import fake_peer
-
-
-@pytest.fixture(autouse=True)
-def small_workloads(monkeypatch):
-    monkeypatch.setattr(bandwidth, "THREAD_BYTES", 1 << 16)
-    for name, size in {"PROMPT": 8, "ANSWER": 2, "LONG_PROMPT": 16, "WARM_UP": 4}.items():
-        monkeypatch.setattr(workloads, name, size)
 
 
 def rig(against=None, **options):
@@ -27,7 +19,7 @@ def test_each_round_of_a_speed_has_a_figure_of_the_peer_beside_it(tmp_path):
     report = run_workloads(rig(tmp_path), ["prefill", "decode", "long"], 2, print)
     speeds = [figure for figures in report.workloads.values() for figure in figures if figure.unit == "tokens/s"]
     assert [[each.peer for each in figure.rounds] for figure in speeds] == [[50, 50]] * 4
-    assert "-n 2 -d 16" in fake.calls()[-1]
+    assert "-n 2 -d 100" in fake.calls()[-1]
     assert report.peer_build == "1 (fake)"
 
 
@@ -56,6 +48,11 @@ def test_nothing_runs_if_any_workload_cannot():
         run_workloads(short, ["decode", "long"], 1, pytest.fail)
     with pytest.raises(OptionError, match="raise --context"):
         run_workloads(rig(context=100), ["decode", "prefill"], 1, pytest.fail)
+    with pytest.raises(OptionError, match="streams needs 8 slots; raise --slots"):
+        run_workloads(rig(slots=7), ["decode", "streams"], 1, pytest.fail)
+    short.has_template, short.checkpoint = False, rig().checkpoint
+    with pytest.raises(OptionError, match="conversation needs a chat template"):
+        run_workloads(short, ["decode", "conversation"], 1, pytest.fail)
     with pytest.raises(OptionError, match="the workloads are prefill, decode"):
         run_workloads(rig(), ["decode", "fast"], 1, pytest.fail)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deltaloom.engine.machine import free_memory
 from deltaloom.engine.sizing import full_capacity
 from deltaloom.formats.checkpoint import Checkpoint
-from deltaloom.models.decoder import build_plan
+from deltaloom.models.decoder import Kv, build_plan
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Extent
 
@@ -28,9 +28,9 @@ class StepReads:
     weights: int
 
 
-def step_reads(checkpoint: Checkpoint, length: int) -> StepReads:
+def step_reads(checkpoint: Checkpoint, length: int, kv: Kv = "f16") -> StepReads:
     """The bytes that decoding one token reads, where it is the last of `length`."""
-    plan = build_plan(checkpoint.spec, checkpoint.tensors, full_capacity(length, slots=1))
+    plan = build_plan(checkpoint.spec, checkpoint.tensors, full_capacity(length, slots=1), kv)
     cost = plan.cost(Extent(rows=1, sequences=1, outputs=1, longest=length, attended=length))
     read_whole = [plan.buffers[name] for step in plan.steps for port, name in step.bound() if not port.touched]
     weights = sum(buffer.nbytes(plan.sizes) for buffer in read_whole if buffer.role is Role.WEIGHT)

@@ -1,8 +1,10 @@
 """What a round measures, and what the rounds come to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
+
+RATE = "tokens/s"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Reading:
         if self.peer is None:
             return None
         return self.peer / self.ours if self.lower_is_better else self.ours / self.peer
+
+
+Rounds = Generator[list[Reading], None, None]
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,24 @@ from typing import Any
 
 from deltaloom.bench.launch import Launch, Question
 from deltaloom.bench.processes import Child, spawn
+from deltaloom.chat.messages import Message
 from deltaloom.errors import OptionError
+from deltaloom.models.decoder import Kv
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.005  # Finer polling would take more time from the loading server than it saves.
 READY_SECONDS = 600
+
+_GREEDY = {"temperature": 0, "ignore_eos": True}
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A reply to put back into the history, and the prompt tokens that were computed for it."""
+
+    message: Message
+    computed_tokens: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,15 @@ class Server:
         except (OSError, HTTPException, ValueError) as error:
             raise self.child.failure(f"gave no answer to {path}: {error}") from None
         raise self.child.failure(f"answered {path} with status {status}: {answer[:200]}")
+
+    def complete(self, prompt: list[int], new_tokens: int) -> int:
+        """How many tokens it generated."""
+        return int(self.post("/completion", {"prompt": prompt, "n_predict": new_tokens, **_GREEDY})["tokens_predicted"])
+
+    def chat(self, messages: list[Message], new_tokens: int) -> Turn:
+        body = {"messages": messages, "max_tokens": new_tokens, **_GREEDY, **_NO_THINKING}
+        answer = self.post("/v1/chat/completions", body)
+        return Turn(answer["choices"][0]["message"], answer["timings"]["prompt_n"])
 
     def wait_until_ready(self) -> None:
         deadline = perf_counter() + READY_SECONDS
@@ -52,11 +74,13 @@ class Server:
 
 
 class Peer:
-    """The programs in `folder`, on the CPU alone, with flash attention on. All else is at their defaults."""
+    """The programs in `folder`, on the CPU alone, with flash attention on and KV like ours, else at their defaults."""
 
-    def __init__(self, folder: Path, model: Path, threads: int) -> None:
+    def __init__(self, folder: Path, model: Path, threads: int, kv: Kv = "f16") -> None:
         self._bench, self._server = _find(folder, "llama-bench"), _find(folder, "llama-server")
         self._flags = ["-m", model, "-t", threads, "-fa", "on", "-dev", "none"]
+        if kv == "q8":
+            self._flags += ["-ctk", "q8_0", "-ctv", "q8_0"]
         with spawn("llama-server", [self._server, "--version"], piped=False) as child:
             if child.process.wait():
                 raise child.failure("does not run")
@@ -75,9 +99,9 @@ class Peer:
         return self._rate("-p", 0, "-n", tokens, "-d", depth)
 
     @contextmanager
-    def serve(self, context: int, slots: int) -> Iterator[Server]:
-        port = _free_port()
-        command = [self._server, *self._flags, "-c", context, "-np", slots, "--host", HOST, "--port", port]
+    def serve(self, context: int, slots: int | None = None) -> Iterator[Server]:
+        port, sizes = _free_port(), ["-c", context, *(["-np", slots] if slots else [])]
+        command = [self._server, *self._flags, *sizes, "--host", HOST, "--port", port]
         with spawn("llama-server", command, piped=False) as child:
             server = Server(child, port)
             server.wait_until_ready()
@@ -87,7 +111,7 @@ class Peer:
         body: dict[str, Any] = {"max_tokens": 1, "temperature": 0}
         if question.chat:
             body["messages"] = [{"role": "user", "content": question.text}]
-            body["chat_template_kwargs"] = {"enable_thinking": False}
+            body |= _NO_THINKING
         else:
             body["prompt"] = question.text
         start = perf_counter()

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from deltaloom.bench.peer import Peer
@@ -9,10 +10,17 @@ from deltaloom.engine.machine import usable_cores
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.locate import locate
+from deltaloom.formats.tokenizer import Tokenizer
 from deltaloom.llm import LLM
-from deltaloom.options import EngineOptions, check_options
+from deltaloom.options import EngineOptions, GenerationOptions, check_options
 
 Loader = Callable[[str, EngineOptions], LLM]
+
+WORDS = ("red", "fox", "key", "map", "cave", "story", "name", "day")
+
+
+def greedy(max_tokens: int | None = None) -> GenerationOptions:
+    return {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
 
 
 def load_silently(model: str, options: EngineOptions) -> LLM:
@@ -34,17 +42,30 @@ class Rig:
         self.checkpoint = open_checkpoint(self.path, quant=options.get("quant"))
         self.longest = min(options.get("context") or self.checkpoint.spec.max_context, self.checkpoint.spec.max_context)
         self.threads = options.get("threads") or usable_cores()
-        self.peer = Peer(against, self.path, self.threads) if against else None
+        self.slots = options.get("slots")
+        self.kv = options.get("kv") or "f16"
+        self.cache_dir = Path(folder) if (folder := options.get("cache_dir")) else None
+        self.has_template = bool(options.get("chat_template") or self.checkpoint.chat_template)
+        self.peer = Peer(against, self.path, self.threads, self.kv) if against else None
         self.random = random.Random()
-        self._given = options
+        self._given = options.copy()
+        self._given.pop("cache_dir", None)  # Only the workload that is about the disk may read or fill it.
         self._loader = loader
 
-    def options(self, context: int) -> EngineOptions:
-        """The user's options, with one slot and this context where they set none."""
-        return {"slots": 1, "context": context, **self._given, "threads": self.threads}
+    def options(self, context: int, slots: int = 1) -> EngineOptions:
+        """The user's options, with this context and these slots where they set none."""
+        return {"slots": slots, "context": context, **self._given, "threads": self.threads}
 
-    def load(self, context: int) -> LLM:
-        return self._loader(str(self.path), self.options(context))
+    def load(self, context: int, slots: int = 1, cache_dir: str | None = None) -> LLM:
+        return self._loader(str(self.path), {**self.options(context, slots), "cache_dir": cache_dir})
 
     def fresh_tokens(self, count: int) -> list[int]:
         return self.random.choices(range(self.checkpoint.spec.vocab), k=count)
+
+    def fresh_text(self, tokens: int) -> str:
+        token_ids = self._tokenizer.encode(" ".join(self.random.choices(WORDS, k=tokens)))
+        return self._tokenizer.decode(token_ids[:tokens])
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self.checkpoint.load_tokenizer()

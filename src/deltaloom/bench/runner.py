@@ -43,6 +43,10 @@ def _check(rig: Rig, name: str) -> None:
         raise OptionError(f"{name} needs a context of {needed}, but {rig.name} has {most}; choose another --workload")
     if needed > rig.longest:
         raise OptionError(f"{name} needs a context of {needed}; raise --context, or choose another --workload")
+    if (slots := WORKLOADS[name].slots) > (rig.slots or slots):
+        raise OptionError(f"{name} needs {slots} slots; raise --slots, or choose another --workload")
+    if WORKLOADS[name].chat and not rig.has_template:
+        raise OptionError(f"{name} needs a chat template, and {rig.name} has none; choose another --workload")
 
 
 def _run(rig: Rig, name: str, rounds: int, tell: Callable[[str], object]) -> list[Figure]:

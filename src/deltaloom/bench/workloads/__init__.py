@@ -1,0 +1,37 @@
+"""The workloads. To add one, write its generator and give it a line in `WORKLOADS`.
+
+A generator sets up and warms up, and then yields the readings of one round after another. In each round we go first
+and the peer straight after, so that both meet the machine in the same mood.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from deltaloom.bench.figures import Rounds
+from deltaloom.bench.rig import Rig
+from deltaloom.bench.workloads import batching, reuse, single, startup
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`context` and `slots` are the least that it needs. One that is `steady` never varies, so it gets one round."""
+
+    rounds: Callable[[Rig], Rounds]
+    context: int
+    slots: int = 1
+    steady: bool = False
+    chat: bool = False
+
+
+WORKLOADS = {
+    "prefill": Workload(single.prefill, single.PROMPT + 1),
+    "decode": Workload(single.decode, 1 + single.ANSWER),
+    "start": Workload(startup.start, 128),
+    "long": Workload(single.long, single.LONG_CONTEXT),
+    "memory": Workload(startup.memory, 128, steady=True),
+    "busy": Workload(single.busy, 1 + single.ANSWER),
+    "streams": Workload(batching.streams, batching.STREAM_CONTEXT, batching.STREAMS),
+    "pause": Workload(batching.pause, single.LONG_CONTEXT, slots=2),
+    "conversation": Workload(reuse.conversation, reuse.CONVERSATION_CONTEXT, chat=True),
+    "cached": Workload(reuse.cached, single.LONG_CONTEXT),
+}

@@ -1,0 +1,111 @@
+"""Requests that share steps.
+
+A pool is always entered before the engine that its threads wait for, so that an interrupt stops the engine first.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import islice, pairwise
+from statistics import mean
+from time import perf_counter
+from typing import Any
+
+from deltaloom.backends.cpu.team import Team
+from deltaloom.bench.figures import RATE, Reading, Rounds
+from deltaloom.bench.peer import Peer
+from deltaloom.bench.rig import Rig, greedy
+from deltaloom.bench.workloads.single import ANSWER, LONG_CONTEXT, LONG_PROMPT, warm_up
+from deltaloom.llm import LLM
+
+STREAMS = 8
+STREAM_PROMPT = 16
+STREAM_ANSWER = 96
+STREAM_CONTEXT = 1024  # The peer gives each stream an equal part of its context.
+
+Span = tuple[float, float]
+
+
+def streams(rig: Rig) -> Rounds:
+    def prompts() -> list[list[int]]:
+        return [rig.fresh_tokens(STREAM_PROMPT) for _ in range(STREAMS)]
+
+    with ThreadPoolExecutor(STREAMS) as pool, rig.load(STREAM_CONTEXT, slots=STREAMS) as llm:
+        list(pool.map(partial(_token_times, llm), prompts()))
+        while True:
+            fresh = prompts()
+            with _native_calls() as calls:
+                start = perf_counter()
+                times = [time for stream in pool.map(partial(_token_times, llm), fresh) for time in stream]
+                ours = len(times) / (perf_counter() - start)
+            peer = _peer_rate(rig.peer, prompts(), fresh) if rig.peer else None
+            readings = [Reading(f"{STREAMS} streams together", RATE, ours, peer, details={"tokens": len(times)})]
+            if calls:  # Only the CPU back end makes any.
+                share = 100 * share_outside(calls, min(times), max(times))
+                readings.append(Reading("Python's share of a step", "%", share, lower_is_better=True))
+            yield readings
+
+
+def pause(rig: Rig) -> Rounds:
+    with ThreadPoolExecutor(1) as pool, rig.load(LONG_CONTEXT, slots=2) as llm:
+        warm_up(rig, llm)
+        while True:
+            prompt = rig.fresh_tokens(LONG_PROMPT)
+            with closing(llm.stream(rig.fresh_tokens(1), **greedy())) as pieces:
+                alone = [perf_counter() for _ in islice(pieces, 1 + ANSWER)]
+                arrival, beside = pool.submit(llm.generate, prompt, **greedy(1)), alone[-1:]
+                for _ in pieces:
+                    beside.append(perf_counter())
+                    if arrival.done():
+                        break
+                arrival.result()
+            step, longest = mean(_gaps(alone)), max(_gaps(beside))
+            yield [
+                Reading("a plain decode step", "ms", 1000 * step, lower_is_better=True),
+                Reading(
+                    f"longest pause while {LONG_PROMPT:,} tokens arrive", "ms", 1000 * longest, lower_is_better=True
+                ),
+                Reading("that pause in plain steps", "steps", longest / step, lower_is_better=True),
+                Reading("their prefill meanwhile", RATE, LONG_PROMPT / (beside[-1] - beside[0])),
+            ]
+
+
+def share_outside(spans: Sequence[Span], first: float, last: float) -> float:
+    """The part of the time from `first` to `last` that lies in none of the spans, which do not overlap."""
+    return 1 - sum(max(0, min(end, last) - max(start, first)) for start, end in spans) / (last - first)
+
+
+@contextmanager
+def _native_calls() -> Iterator[list[Span]]:
+    """Notes when each tape runs, from outside, so that the engine pays for no clock of its own."""
+    calls: list[Span] = []
+    run = Team.run
+
+    def timed(*arguments: Any) -> None:
+        start = perf_counter()
+        run(*arguments)
+        calls.append((start, perf_counter()))
+
+    Team.run = timed  # type: ignore[method-assign, assignment]
+    try:
+        yield calls
+    finally:
+        Team.run = run  # type: ignore[method-assign]
+
+
+def _token_times(llm: LLM, prompt: list[int]) -> list[float]:
+    pieces = llm.stream(prompt, **greedy(STREAM_ANSWER))
+    return [perf_counter() for piece in pieces for _ in piece.token_ids]
+
+
+def _peer_rate(peer: Peer, warm_ups: list[list[int]], prompts: list[list[int]]) -> float:
+    with ThreadPoolExecutor(STREAMS) as pool, peer.serve(STREAMS * STREAM_CONTEXT, STREAMS) as server:
+        list(pool.map(partial(server.complete, new_tokens=2), warm_ups))
+        start = perf_counter()
+        tokens = sum(pool.map(partial(server.complete, new_tokens=STREAM_ANSWER), prompts))
+        return tokens / (perf_counter() - start)
+
+
+def _gaps(times: list[float]) -> list[float]:
+    return [after - before for before, after in pairwise(times)]

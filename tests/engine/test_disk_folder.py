@@ -46,6 +46,12 @@ def test_eviction_keeps_to_the_cap_and_never_takes_a_block_that_a_head_needs(tmp
     assert len(whole) < 20
 
 
+def test_a_checkpoint_is_evicted_from_its_end(tmp_path):
+    stow(tmp_path, [some_tokens(1100)])
+    DiskTier(tmp_path, size_of(tmp_path) * 2 // 3, Toy().store, FINGERPRINT).close()
+    assert {path.name.split("-")[1] for path in files_in(tmp_path)} == {"256", "512"}
+
+
 def test_a_checkpoint_over_the_cap_evicts_nothing(tmp_path, caplog):
     stow(tmp_path, [some_tokens(10), some_tokens(2000)], 10_000)
     assert restored_length(tmp_path, some_tokens(2000)) == 10

@@ -20,7 +20,7 @@ class SummingProgram:
     """Its state is the sum of a slot's tokens, so a row that is lost, repeated or misplaced changes the output."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self.numerics = plan, "sums"
         self.extents: list[Extent] = []
         self.before_step: Callable[[], object] = lambda: time.sleep(1e-4)  # A real step releases the GIL too.
         self.closed = False

@@ -188,3 +188,22 @@ def test_the_interpreter_exits_cleanly_with_a_request_in_flight(device):
     script = f"import deltaloom; s = deltaloom.LLM('demo', device={device!r}).stream('Once', ignore_eos=True); next(s)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_prompt_can_be_refused_before_any_weight_is_read():
+    tasks = []
+    with pytest.raises(RequestError, match="longer than the context of 64"):
+        LLM(
+            "demo",
+            context=64,
+            progress=lambda *a: tasks.append(a),
+            before_weights=lambda llm: llm.check_prompt([1] * 65),
+        )
+    assert not tasks
+
+
+def test_bytes_and_too_many_stop_strings_are_refused(tiny_llm):
+    with pytest.raises(RequestError, match="not bytes"):
+        tiny_llm.generate(b"Hello")
+    with pytest.raises(RequestError, match="limit is 256"):
+        tiny_llm.generate("Hello", stop=list(map(str, range(257))))

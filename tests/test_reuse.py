@@ -1,8 +1,8 @@
 """Conversations pay only for new tokens, and get what a fresh engine with no cache would give."""
 
 import logging
-import os
 import random
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,6 +14,7 @@ import pytest
 from deltaloom import LLM, Checkpoint, CheckpointError, RequestError
 from deltaloom.backends.cpu.tiling import RUN_TOKENS, SEGMENT
 from deltaloom.engine import engine
+from deltaloom.engine.radix import common_length
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 
 TEMPLATES = Path(__file__).parents[2] / "shared" / "data" / "templates"
@@ -32,8 +33,8 @@ def user(seed, words=20):
 SYSTEM = {"role": "system", "content": text("system", 2000)}
 
 
-def shared_length(*sequences):
-    return len(os.path.commonprefix(sequences))
+def shared_length(a, b):
+    return common_length(array("i", a), array("i", b))
 
 
 @pytest.fixture

@@ -3,8 +3,7 @@
 import operator
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,7 +22,7 @@ from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
 from deltaloom.engine.fingerprint import fingerprint
 from deltaloom.engine.policy import Outline
-from deltaloom.engine.request import Outcome, Request
+from deltaloom.engine.request import Outcome, Request, check_prompt, check_tokens
 from deltaloom.engine.sizing import fit
 from deltaloom.errors import ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import Checkpoint as ModelFiles
@@ -47,21 +46,23 @@ class LLM:
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, progress: Progress = silent, **options: Unpack[EngineOptions]
+        self,
+        model: str | os.PathLike[str],
+        *,
+        progress: Progress = silent,
+        before_weights: Callable[["LLM"], object] = lambda _: None,
+        **options: Unpack[EngineOptions],
     ) -> None:
-        given = check_options(EngineOptions, options, OptionError)
-        template = _read_template(given["chat_template"]) if "chat_template" in given else None
+        """`before_weights` may use `tokenize`, `chat_tokens` and `check_prompt`, to fail before the slow part."""
+        if not isinstance(model, str | os.PathLike):
+            raise ModelError(f"a model is a path or a name, not {type(model).__name__}")
+        given = cast(EngineOptions, check_options(EngineOptions, options, OptionError))
+        template = _read_template(Path(path)) if (path := given.get("chat_template")) else None
         source = open_checkpoint(os.fspath(model), quant=given.get("quant"))
         spec, tensors = source.spec, source.tensors
         fitted = fit(spec, tensors, given)
         plan, capacity = fitted.plan, fitted.capacity
-        disk = (
-            (Path(folder), given.get("cache_size", DEFAULT_CACHE_SIZE)) if (folder := given.get("cache_dir")) else None
-        )
-        if disk and not capacity.snapshots:
-            raise OptionError(
-                "a cache folder is written from snapshots, and there are none; allow some, or more memory"
-            )
+        disk = _disk(given, capacity.snapshots)
         self.name: str = source.name
         self.vocab: int = spec.vocab
         self.context: int = capacity.context
@@ -72,14 +73,13 @@ class LLM:
         self.sampling = _default_sampling(source)
         self._template = source.chat_template if template is None else template
         self._template_tokens = source.template_tokens
+        self._tokenizer = source.load_tokenizer()
+        before_weights(self)
 
-        with ThreadPoolExecutor(1) as pool:
-            tokenizer = pool.submit(source.load_tokenizer)
-            program = load_program(fitted.device, plan, tensors, self.threads, progress)
-            identify = partial(fingerprint, spec, tensors, plan, program.numerics)
-            self._engine = Engine(program, plan, capacity, identify, disk)
-            self._finalizer = weakref.finalize(self, self._engine.close)  # Also runs when the interpreter exits.
-        self._tokenizer = tokenizer.result()
+        program = load_program(fitted.device, plan, tensors, self.threads, progress, fitted.compiler_bytes)
+        identify = partial(fingerprint, spec, tensors, plan, program.numerics)
+        self._engine = Engine(program, plan, capacity, identify, disk)
+        self._finalizer = weakref.finalize(self, self._engine.close)  # Also runs when the interpreter exits.
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +100,7 @@ class LLM:
 
     def detokenize(self, token_ids: Tokens) -> str:
         checked = _integers(token_ids)
-        self._engine.check_tokens(checked)
+        check_tokens(checked, self.vocab)
         return self._tokenizer.decode(checked)
 
     def chat_tokens(
@@ -109,10 +109,14 @@ class LLM:
         """The ids of the prompt that `chat` would use."""
         return self._encoder.encode(messages, tools, think).token_ids
 
+    def check_prompt(self, prompt: str | Tokens) -> None:
+        """Raises the `RequestError` that `generate` would, for a prompt that is empty, too long or out of range."""
+        check_prompt(self._token_ids(prompt), self.context, self.vocab, room=1)
+
     def logits(self, prompt: str | Tokens) -> NDArray[np.float32]:
         """The logits after each token of the prompt, of shape [tokens, vocab]."""
         token_ids = self._token_ids(prompt)
-        self._engine.check_prompt(token_ids, room=0)
+        check_prompt(token_ids, self.context, self.vocab, room=0)
         logits = np.empty((len(token_ids), self.vocab), np.float32)
         self._complete(token_ids, logits=logits)
         return logits
@@ -246,10 +250,20 @@ def _whole(pieces: Iterable[Piece]) -> Reply:
 
 
 def _integers(token_ids: Iterable[Any]) -> list[int]:
+    if isinstance(token_ids, bytes | bytearray):
+        raise RequestError("a prompt is text or token ids, not bytes; decode them first")
     try:
         return list(map(operator.index, token_ids))
     except TypeError:
         raise RequestError("token ids must be a list of integers") from None
+
+
+def _disk(given: EngineOptions, snapshots: int) -> tuple[Path, int] | None:
+    if not (folder := given.get("cache_dir")):
+        return None
+    if not snapshots:
+        raise OptionError("a cache folder is written from snapshots, and there are none; allow some, or more memory")
+    return Path(folder), int(given.get("cache_size") or DEFAULT_CACHE_SIZE)
 
 
 def _default_sampling(source: ModelFiles) -> SamplingOptions:

@@ -29,6 +29,18 @@ def test_json_describes_the_answer_to_a_piped_prompt():
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (35, len(reply["token_ids"]))
 
 
+@pytest.mark.parametrize("piped", [b"Once\nthere", b"Once\nthere\n", b"\xef\xbb\xbfOnce\r\nthere\r\n"])
+def test_a_piped_prompt_is_the_same_however_it_was_saved(tiny_tokenizer, piped):
+    reply = json.loads(deltaloom(*RUN, "--raw", "--json", "--max-tokens", "1", stdin=piped)[1])
+    assert reply["usage"]["prompt_tokens"] == len(tiny_tokenizer.encode("Once\nthere"))
+
+
+def test_an_output_that_ends_in_reasoning_is_explained():
+    status, stdout, stderr = deltaloom(*RUN, "Hello", "--think", "--max-tokens", "2")
+    assert (status, stdout) == (0, "")
+    assert "while the model was reasoning" in stderr
+
+
 def test_raw_uses_no_template(tiny_tokenizer):
     reply = json.loads(deltaloom(*RUN, "Once there", "--raw", "--json", "--max-tokens", "2", "--ignore-eos")[1])
     assert reply["usage"]["prompt_tokens"] == len(tiny_tokenizer.encode("Once there"))

@@ -1,4 +1,3 @@
-import os
 import random
 from array import array
 
@@ -21,7 +20,7 @@ def test_the_tree_agrees_with_a_plain_dictionary_and_ends_empty(seed):
             nodes[key] = tree.insert(array("i", key), key)
         probe = sequence()
         prefixes = sorted((key for key in nodes if probe[: len(key)] == key), key=len)
-        shared = max((len(os.path.commonprefix([key, probe])) for key in nodes), default=0)
+        shared = max((end for key in nodes for end in range(len(probe) + 1) if key[:end] == probe[:end]), default=0)
         assert tree.match(array("i", probe)) == (prefixes, shared)
     for above, key in tree.links():
         assert above == max((other for other in nodes if other == key[: len(other)] != key), key=len, default=None)

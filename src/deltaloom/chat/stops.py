@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 
+from deltaloom.errors import RequestError
+
+MOST_STOPS = 256  # Each is looked for between steps, which holds up every request.
+
 
 class StopStrings:
     """Passes text on up to the first stop string, and holds back only what may still become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
+        if len(stops) > MOST_STOPS:
+            raise RequestError(f"there are {len(stops)} stop strings, and the limit is {MOST_STOPS}")
         self._stops = stops
         self._held = ""
         self.stopped = False

@@ -1,7 +1,7 @@
 """Loads a model for a command, with its progress on stderr."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from deltaloom.llm import LLM
 
 
-def load_model(model: str, options: EngineOptions) -> "LLM":
+def load_model(model: str, options: EngineOptions, check: Callable[["LLM"], object] = lambda _: None) -> "LLM":
     from deltaloom.llm import LLM
 
     with show_progress() as progress:
-        return LLM(model, progress=progress, **options)
+        return LLM(model, progress=progress, before_weights=check, **options)
 
 
 @contextmanager

@@ -39,5 +39,5 @@ def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # A terminal may lack a model's characters.
     try:
         app(prog_name="deltaloom")
-    except DeltaloomError as error:
+    except (DeltaloomError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")

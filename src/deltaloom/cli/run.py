@@ -1,5 +1,6 @@
 """`deltaloom run`: one answer, or a chat."""
 
+import io
 import json
 import sys
 from collections.abc import Generator
@@ -17,6 +18,7 @@ from deltaloom.options import EngineOptions, GenerationOptions, check_options
 
 if TYPE_CHECKING:
     from deltaloom.chat.reply import Piece
+    from deltaloom.llm import LLM
 
 DEMO_NOTE = (
     "demo is a toy model of 5M parameters. It knows little but: Hello | Count to 7. | Repeat: red fox key | "
@@ -47,15 +49,23 @@ def run(
     check_options(GenerationOptions, generation, RequestError)  # Before a load that may take minutes.
     if raw and (system is not None or think is not None):
         raise OptionError("--raw uses no chat template, so it cannot go with --system, --think or --no-think")
-    if prompt is None and not sys.stdin.isatty():
-        prompt = _read_pipe()
+    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+        prompt = _read_pipe() if sys.stdin else ""
     if prompt is None and as_json:
         raise OptionError("--json needs a prompt, as an argument or through a pipe")
     if prompt == "":
         raise RequestError("the prompt is empty")
     opening = [] if system is None else [{"role": "system", "content": system}]
 
-    with load_model(model, {"slots": 1, **engine}) as llm:
+    defaults = EngineOptions(slots=1)
+    if prompt is not None and not engine.get("cache_dir"):
+        defaults["snapshots"] = 0  # No later request could use them.
+
+    def check(llm: "LLM") -> None:
+        text = prompt or "?"  # For a chat, this tries the template and the system message.
+        llm.check_prompt(text if raw else llm.chat_tokens([*opening, {"role": "user", "content": text}], think=think))
+
+    with load_model(model, defaults | engine, check) as llm:
 
         def answer(turns: Turns) -> Generator["Piece", None, None]:
             return llm.stream(turns[-1]["content"] if raw else [*opening, *turns], think=think, **generation)
@@ -75,6 +85,8 @@ def run(
         reply = AnswerPrinter().show(pieces)
         if sys.stderr.isatty():
             note(speed_line(reply))
+        elif reply.reasoning and not reply.text:  # Otherwise nothing at all would be shown.
+            note("The output ended while the model was reasoning, so there is no answer. Try --no-think.")
 
 
 def _label_demo(model: str) -> None:
@@ -83,7 +95,8 @@ def _label_demo(model: str) -> None:
 
 
 def _read_pipe() -> str:
+    """The text as it would be typed: without a BOM, Windows' line ends, or the newline that `echo` and editors add."""
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read().removesuffix("\n")
     except UnicodeDecodeError as error:
         raise RequestError(f"the piped prompt is not UTF-8 text: {error}") from None

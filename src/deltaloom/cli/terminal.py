@@ -61,7 +61,9 @@ class AnswerPrinter:
 
 def speed_line(reply: "Reply") -> str:
     usage, timings = reply.usage, reply.timings
-    line = f"prompt: {usage.prompt_tokens:,} tokens{_rate(usage.prompt_tokens, timings.prefill_seconds)}"
+    new = usage.prompt_tokens - usage.cached_tokens
+    line = f"prompt: {new:,} tokens{_rate(new, timings.prefill_seconds)}"
+    line += f", after {usage.cached_tokens:,} cached" if usage.cached_tokens else ""
     # The first token comes with the prompt's last step.
     line += f" | answer: {usage.completion_tokens:,} tokens{_rate(usage.completion_tokens - 1, timings.decode_seconds)}"
     return line + (" | cut at the token limit" if reply.finish_reason == "length" else "")

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -18,7 +18,7 @@ from deltaloom.backends.step import Chunk, Outputs, run_step
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.disk import DiskTier
 from deltaloom.engine.lanes import Lane, Lanes
-from deltaloom.engine.request import Outcome, Request, Timings, Usage
+from deltaloom.engine.request import Outcome, Request, Timings, Usage, check_prompt, check_tokens
 from deltaloom.engine.sampler import Sampler
 from deltaloom.engine.scheduler import Scheduler, Share
 from deltaloom.engine.store import StateStore
@@ -76,31 +76,15 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuses what a step would refuse, so that a bad request never shares a batch with good ones."""
-        self.check_prompt(request.prompt, room=int(request.logits is None and not request.capture))
-        self.check_tokens(request.sampling.get("logit_bias") or ())
+        generates = request.logits is None and not request.capture
+        check_prompt(request.prompt, self.capacity.context, self.vocab, room=int(generates))
+        check_tokens(request.sampling.get("logit_bias") or (), self.vocab)
         if request.capture:
             self._fingerprint()  # Here, so that it holds up no step.
         if checkpoint := request.checkpoint:
             checkpoint.check(self._store, self._fingerprint())
             if tuple(request.prompt[:-1][: checkpoint.length]) != checkpoint.token_ids:
                 raise RequestError("the prompt must be the checkpoint's tokens and at least one more")
-
-    def check_prompt(self, prompt: Collection[int], room: int) -> None:
-        """`room` is the number of tokens that must fit after the prompt."""
-        context = self.capacity.context
-        if not prompt:
-            raise RequestError("the prompt is empty")
-        if len(prompt) + room > context:
-            fault = "is longer than" if len(prompt) > context else "leaves no room for an answer in"
-            raise RequestError(
-                f"the prompt of {len(prompt)} tokens {fault} the context of {context}; shorten it or raise the context"
-            )
-        self.check_tokens(prompt)
-
-    def check_tokens(self, tokens: Collection[int]) -> None:
-        for token in min(tokens, default=0), max(tokens, default=0):
-            if not 0 <= token < self.vocab:
-                raise RequestError(f"the token id {token} is out of range; ids go from 0 to {self.vocab - 1}")
 
     def submit(self, request: Request) -> None:
         """Queues a request and returns at once."""

@@ -31,7 +31,8 @@ class RadixTree(Generic[V]):
 
     def match(self, tokens: Tokens) -> tuple[list[V], int]:
         """The values at prefixes of `tokens`, shortest first, and how far `tokens` runs along the tree."""
-        node, length, values = self.root, 0, []
+        values: list[V] = []
+        node, length = self.root, 0
         while length < len(tokens) and (child := node.children.get(tokens[length])):
             if (ahead := tokens[length : length + len(child.edge)]) != child.edge:
                 return values, length + common_length(ahead, child.edge)

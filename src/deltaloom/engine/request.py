@@ -1,6 +1,6 @@
 """What the engine is asked, and what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.policy import Outline
+from deltaloom.errors import RequestError
 from deltaloom.options import SamplingOptions
 
 
@@ -65,3 +66,21 @@ class Request:
     def cancel(self) -> None:
         """Frees the request's slot before the next step. Any thread may call it, at any time."""
         self.cancelled = True
+
+
+def check_prompt(prompt: Collection[int], context: int, vocab: int, room: int) -> None:
+    """`room` is the number of tokens that must fit after the prompt."""
+    if not prompt:
+        raise RequestError("the prompt is empty")
+    if len(prompt) + room > context:
+        fault = "is longer than" if len(prompt) > context else "leaves no room for an answer in"
+        raise RequestError(
+            f"the prompt of {len(prompt)} tokens {fault} the context of {context}; shorten it or raise the context"
+        )
+    check_tokens(prompt, vocab)
+
+
+def check_tokens(tokens: Collection[int], vocab: int) -> None:
+    for token in min(tokens, default=0), max(tokens, default=0):
+        if not 0 <= token < vocab:
+            raise RequestError(f"the token id {token} is out of range; ids go from 0 to {vocab - 1}")

@@ -5,7 +5,8 @@ import hashlib
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -48,6 +49,12 @@ class Function:
 
     address: int
     parameters: list[Parameter]
+
+    @cached_property
+    def integers(self) -> list[tuple[str, int]]:
+        """Each integer parameter's name and word."""
+        starts = accumulate((parameter.words for parameter in self.parameters), initial=0)
+        return [(p.name, at) for p, at in zip(self.parameters, starts, strict=False) if p.kind == "int"]
 
     def pack(self, operands: Mapping[str, Any]) -> list[int]:
         """The argument words. A view that is None is a null pointer, and a view of bytes takes any array."""

@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 from deltaloom.backends.cpu import library
 from deltaloom.backends.cpu.footprint import KEPT_TAPES, CpuFootprint
 from deltaloom.backends.cpu.isa import Isa
+from deltaloom.backends.cpu.launches import Launch
 from deltaloom.backends.cpu.loading import load_weights
 from deltaloom.backends.cpu.memory import Memory, allocate
+from deltaloom.backends.cpu.native import Function
 from deltaloom.backends.cpu.team import Team
 from deltaloom.backends.cpu.tiling import SEGMENT, TAPE_WORDS
 from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import Tensor
-from deltaloom.plan.buffers import Role
+from deltaloom.plan.buffers import Role, Sizes
 from deltaloom.plan.inputs import Extent
-from deltaloom.plan.plan import Plan
+from deltaloom.plan.plan import Plan, Step
 
 # Rows of `TAPE_WORDS` words, the last of them empty, and then the arguments that they point to.
 Tape = NDArray[np.int64]
@@ -50,6 +52,8 @@ class CpuProgram:
         self._team = Team(isa, threads, scratch_bytes)
         self._blank_tapes = list(allocate(footprint.tape_bytes).view(np.int64).reshape(KEPT_TAPES, -1, TAPE_WORDS))
         self._tapes: dict[Extent, Tape] = {}  # The least recently used comes first.
+        self._models = _models(plan)
+        self._packed: dict[tuple[Step, str], tuple[Function, list[int]]] = {}
 
     def view(self, name: str) -> NDArray[Any]:
         return self._memory.view(name)
@@ -77,17 +81,42 @@ class CpuProgram:
         address = arguments.ctypes.data
         entries: list[list[int]] = []
         words: list[int] = []
+        launches: dict[Step, tuple[Launch, Sizes]] = {}
         for stage in self._footprint.blocks.stages:
             calls = []
             for step in stage:
-                how, variables = self._footprint.launch(self.plan, step, extent)
+                if (model := self._models[step]) not in launches:
+                    launches[model] = self._footprint.launch(self.plan, model, extent)
+                how, variables = launches[model]
                 if how.items:
-                    function = library.function(self._isa, how.variant)
-                    ports = dict.fromkeys(port.name for port in step.kernel.ports)
-                    ports |= {port.name: self._memory.arrays[self.plan.owner(name).name] for port, name in step.bound()}
+                    function, packed = self._pack(step, how, variables)
                     calls.append([function.address, address + 8 * len(words), how.items, how.split])
-                    words += function.pack({**variables, **step.params, **how.extra, **ports})
+                    words += packed
             items, end = sum(call[2] for call in calls), len(entries) + len(calls)
             entries += [[*call, items, end] for call in calls]
         arguments[: len(words)] = words
         tape[: len(entries) + 1] = [*entries, [0] * TAPE_WORDS]
+
+    def _pack(self, step: Step, how: Launch, variables: Sizes) -> tuple[Function, list[int]]:
+        """A step's arguments. Only its integers change from one extent to the next, so the rest is packed once."""
+        numbers = {**variables, **step.params, **how.extra}
+        if (key := (step, how.variant.kernel)) not in self._packed:
+            function = library.function(self._isa, how.variant)
+            ports = dict.fromkeys(port.name for port in step.kernel.ports)
+            ports |= {port.name: self._memory.arrays[self.plan.owner(name).name] for port, name in step.bound()}
+            self._packed[key] = function, function.pack(numbers | ports)
+        function, words = self._packed[key]
+        for name, at in function.integers:
+            words[at] = int(numbers[name])
+        return function, words
+
+
+def _models(plan: Plan) -> dict[Step, Step]:
+    """For each step, the first that differs from it in nothing but its buffers' names. Layers repeat."""
+    first: dict[object, Step] = {}
+
+    def form(step: Step) -> object:
+        ports = ((port.name, plan.buffers[name].dtype, plan.buffers[name].shape) for port, name in step.bound())
+        return step.kernel, *step.params.items(), *ports
+
+    return {step: first.setdefault(form(step), step) for step in plan.steps}

@@ -14,8 +14,9 @@ from deltaloom.plan.contract import Access, KernelSpec, Port
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Extent
 
-# Looking a member up in an enum is slow, and a start does it for every port many times.
-_READ, _WRITE = Access.READ, Access.WRITE
+_READ, _WRITE = Access.READ, Access.WRITE  # Looking a member up in an enum is slow.
+
+Bound = Sequence[tuple[Port, str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +28,20 @@ class Step:
     params: Mapping[str, int | float] = field(default_factory=dict)
     layer: int | None = None
     condition: str | None = None
-    _bound: tuple[Sequence[tuple[Port, str]], ...] = field(init=False, repr=False)
+    # What `bound` gives, kept since a start walks over every port many times.
+    reads: Bound = field(init=False, repr=False)
+    writes: Bound = field(init=False, repr=False)
+    _touches: Bound = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         bound = [(port, self.bindings[port.name]) for port in self.kernel.ports if port.name in self.bindings]
-        read = [pair for pair in bound if pair[0].access is not _WRITE]
-        written = [pair for pair in bound if pair[0].access is not _READ]
-        object.__setattr__(self, "_bound", (read, written, bound))
+        object.__setattr__(self, "reads", [pair for pair in bound if pair[0].access is not _WRITE])
+        object.__setattr__(self, "writes", [pair for pair in bound if pair[0].access is not _READ])
+        object.__setattr__(self, "_touches", bound)
 
-    def bound(self, access: Access = Access.UPDATE) -> Sequence[tuple[Port, str]]:
+    def bound(self, access: Access = Access.UPDATE) -> Bound:
         """The bound ports that have any of `access`, each with its buffer's name."""
-        return self._bound[0 if access is _READ else 1 if access is _WRITE else 2]
+        return self.reads if access is _READ else self.writes if access is _WRITE else self._touches
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +68,12 @@ class Plan:
             try:
                 if step not in checked:
                     self._check_ports(step)
-                for _, name in step.bound(_READ):
+                for _, name in step.reads:
                     if name not in ready:
                         raise PlanError(f"{name} is read before it is written")
             except PlanError as error:
                 raise PlanError(f"step {index} ({step.kernel.name}): {error}") from None
-            for _, name in step.bound(_WRITE):
+            for _, name in step.writes:
                 ready.add(name)
         used = self.used
         for name, buffer in self.buffers.items():

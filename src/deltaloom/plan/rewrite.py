@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from deltaloom.plan.buffers import Buffer, Role
-from deltaloom.plan.contract import Access, KernelSpec
+from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.plan import Plan, Step
 
 
@@ -14,10 +14,10 @@ class Graph:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.buffers = dict(plan.buffers)
-        self._writers = {name: step for step in plan.steps for _, name in step.bound(Access.WRITE)}
+        self._writers = {name: step for step in plan.steps for _, name in step.writes}
         self.readers: dict[str, list[Step]] = defaultdict(list)
         for step in plan.steps:
-            for _, name in step.bound(Access.READ):
+            for _, name in step.reads:
                 self.readers[name].append(step)
 
     def source(self, step: Step | None, port: str, kernel: KernelSpec, readers: int | None = 1) -> Step | None:
@@ -52,8 +52,9 @@ def _needed(steps: Iterable[Step], buffers: Mapping[str, Buffer]) -> list[Step]:
     wanted: set[str] = set()
     kept = []
     for step in reversed(list(steps)):
-        results = [name for port, name in step.bound(Access.WRITE) if not port.state]
-        if any(name in wanted or buffers[name].role is not Role.ACTIVATION for name in results):
-            wanted.update(name for _, name in step.bound(Access.READ))
-            kept.append(step)
+        for port, result in step.writes:
+            if not port.state and (result in wanted or buffers[result].role is not Role.ACTIVATION):
+                wanted.update([name for _, name in step.reads])
+                kept.append(step)
+                break
     return kept[::-1]

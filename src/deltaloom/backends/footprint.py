@@ -15,8 +15,8 @@ class Footprint(Protocol):
     def allocations(self, sizes: Sizes) -> Counter[str]:
         """Exactly what the program allocates."""
 
-    def allowances(self, sizes: Sizes) -> Counter[str]:
-        """Bounds on what it takes from the heap besides."""
+    def allowances(self, sizes: Sizes, *, quantising: bool) -> Counter[str]:
+        """Bounds on what it takes from the heap besides. `quantising` means that weights are encoded as they load."""
 
 
 def ports_of(plan: Plan) -> dict[str, Port]:

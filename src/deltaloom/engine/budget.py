@@ -8,13 +8,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from deltaloom.backends.footprint import Footprint
+from deltaloom.options import EngineOptions
 from deltaloom.plan.buffers import Sizes
-from deltaloom.plan.inputs import PAGE_TOKENS
 
-INTERPRETER_BYTES = 60 << 20  # Python, NumPy and the other libraries that every start imports.
-VOCAB_TOKEN_BYTES = 200  # The tokenizer's tables, for each token of the vocabulary.
-REQUEST_BYTES = 256 << 10  # A running request's threads and objects.
-HELD_TOKEN_BYTES = 64  # A token id, in a request's lists and in the prefix cache.
+INTERPRETER_BYTES = 63 << 20  # Python, NumPy and the other libraries that every start imports.
+
+# For each token of the vocabulary: what a tokenizer keeps, and what parsing a tokenizer.json takes besides.
+GGUF_TOKEN_BYTES = 120
+JSON_TOKEN_BYTES = 240
+PARSED_TOKEN_BYTES = 420
+
+REQUEST_BYTES = 256 << 10  # A running request's thread and objects.
+HELD_TOKEN_BYTES = 96  # A token of a request: in the tokenizer, then in lists and in the prefix cache.
+PENALISED_TOKEN_BYTES = 128  # A distinct token of a request, in its sampler.
+DISK_BYTES = 12 << 20  # The pieces that the cache folder's threads hash, read and write. A toy model has fewer.
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,20 @@ class MemoryPlan:
         return self.allowances["interpreter"] + self.allowances["tokenizer"]
 
 
-def plan_memory(footprint: Footprint, sizes: Sizes) -> MemoryPlan:
+def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, gguf: bool) -> MemoryPlan:
+    """`gguf` says where the tokenizer comes from."""
+    vocab, context = sizes["vocab"], sizes["context"]
+    request = REQUEST_BYTES + HELD_TOKEN_BYTES * context + PENALISED_TOKEN_BYTES * min(context, vocab)
     allowances = Counter(
         interpreter=INTERPRETER_BYTES,
-        tokenizer=VOCAB_TOKEN_BYTES * sizes["vocab"],
-        requests=REQUEST_BYTES * sizes["sequences"] + HELD_TOKEN_BYTES * PAGE_TOKENS * sizes["pages"],
+        tokenizer=vocab * (GGUF_TOKEN_BYTES if gguf else JSON_TOKEN_BYTES),
+        requests=request * sizes["sequences"],
     )
-    allowances.update(footprint.allowances(sizes))
-    return MemoryPlan(dict(footprint.allocations(sizes)), dict(allowances))
+    allowances.update(footprint.allowances(sizes, quantising=bool(options.get("quant"))))
+    allocations = footprint.allocations(sizes)
+    if options.get("cache_dir"):
+        allowances["disk"] = min(DISK_BYTES, allocations["weights"] + allocations["state"])
+    if not gguf:  # Parsing ends before the first step, so it can use what only steps will touch.
+        untouched = sum(allocations[part] for part in ("state", "snapshots", "kv", "tables"))
+        allowances["tokenizer"] += max(vocab * PARSED_TOKEN_BYTES - untouched, 0)
+    return MemoryPlan(dict(allocations), dict(allowances))

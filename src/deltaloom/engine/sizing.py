@@ -9,6 +9,7 @@ from deltaloom.backends.load import choose_device, footprint_of
 from deltaloom.engine.budget import MemoryPlan, plan_memory
 from deltaloom.engine.machine import free_memory, resident_memory, usable_cores
 from deltaloom.errors import OptionError
+from deltaloom.formats.architectures import from_gguf
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.models.decoder import build_plan
@@ -59,7 +60,7 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, 
 
     @cache
     def memory_at(capacity: Capacity) -> MemoryPlan:
-        return plan_memory(footprint, {**plan.sizes, **capacity.sizes()})
+        return plan_memory(footprint, {**plan.sizes, **capacity.sizes()}, options, gguf=from_gguf(tensors))
 
     if available is None:  # The figure includes the interpreter, which has taken its share already.
         available = free_memory() + min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)

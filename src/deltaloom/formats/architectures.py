@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from deltaloom.formats.fields import LARGEST_SIZE, Fields
 from deltaloom.formats.spec import LayerKind, ModelSpec
+from deltaloom.formats.tensor import Tensor
 
 MOST_LAYERS = 1024
 _MOST_HEAD_DIM = 1024
@@ -131,3 +132,8 @@ def check_spec(spec: ModelSpec, settings: Fields) -> None:
     for what, (size, most) in limits.items():
         if size > most:
             raise settings.error(f"the {what} is {size}, and should be at most {most}")
+
+
+def from_gguf(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether canonical tensors, and so their tokenizer, come from a GGUF file rather than a transformers folder."""
+    return tensors["embed_tokens"].origin == _VOCABULARY["embed_tokens"].gguf

@@ -17,6 +17,7 @@ from deltaloom.plan.plan import Plan, Step
 KEPT_TAPES = 32
 STEP_ROWS = 6  # Rows of a tape for each step: its entry, and room for its arguments at the most that they average.
 LINKER_BYTES = 50 << 20  # LLVM's library, and the kernels that it links.
+STACK_BYTES = 128 << 10  # What a thread of the team touches of its stack and its heap.
 
 
 class CpuFootprint:
@@ -25,7 +26,6 @@ class CpuFootprint:
         self.fused = fuse(plan, isa)
         self.blocks = MemoryMap(isa, self.fused)
         self.tape_bytes = KEPT_TAPES * (len(self.fused.steps) + 1) * STEP_ROWS * TAPE_WORDS * 8
-        self._loader_bytes = loader_bytes(self.blocks.weight_bytes, threads)
         self._scratch_bytes: dict[tuple[int, int], int] = {}
 
     @staticmethod
@@ -61,5 +61,6 @@ class CpuFootprint:
             tapes=whole_pages(self.tape_bytes),
         )
 
-    def allowances(self, sizes: Sizes) -> Counter[str]:
-        return Counter(interpreter=LINKER_BYTES, loader=self._loader_bytes)
+    def allowances(self, sizes: Sizes, *, quantising: bool) -> Counter[str]:
+        loader = loader_bytes(self.blocks.weight_bytes, self.threads, quantising=quantising)
+        return Counter(interpreter=LINKER_BYTES + STACK_BYTES * self.threads, loader=loader)

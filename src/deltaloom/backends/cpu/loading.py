@@ -13,12 +13,14 @@ from deltaloom.formats.tensor import Tensor
 
 TASK = "Loading weights"
 PIECE_BYTES = 2 << 20
-MOST_THREADS = 16
+ENCODER_BYTES = 5 << 20  # The temporaries of quantising a piece.
+MOST_THREADS = 8  # Each keeps some heap for good.
 
 
-def loader_bytes(weight_bytes: int, threads: int) -> int:
-    """What loading takes from the heap, which may keep it: about two pieces for each thread."""
-    return min(2 * PIECE_BYTES * min(threads, MOST_THREADS), weight_bytes)
+def loader_bytes(weight_bytes: int, threads: int, *, quantising: bool) -> int:
+    """What loading takes from the heap, which may keep it: about two pieces for each thread, and an encoder's."""
+    threads = min(threads, MOST_THREADS)
+    return min(2 * PIECE_BYTES * threads, weight_bytes) + quantising * ENCODER_BYTES * threads
 
 
 def load_weights(isa: Isa, memory: Memory, tensors: Mapping[str, Tensor], threads: int, progress: Progress) -> None:

@@ -20,7 +20,7 @@ from deltaloom.errors import DeltaloomError, OptionError
 
 TASK = "Compiling kernels (first start only)"
 MOST_PROCESSES = 6
-PROCESS_BYTES = 256 << 20  # The peak of one that compiles the whole catalogue, and a margin.
+PROCESS_BYTES = 300 << 20  # One that compiles the whole catalogue peaks at 275 MiB.
 
 
 def build(isa: Isa, processes: int, progress: Progress, spare_bytes: int | None = None) -> dict[str, Compiled]:

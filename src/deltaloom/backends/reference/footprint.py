@@ -29,8 +29,8 @@ class ReferenceFootprint:
     def allocations(self, sizes: Sizes) -> Counter[str]:
         return Counter({"activations": self.arena(sizes).nbytes, **by_part(self.buffers(sizes), self._ports, sizes)})
 
-    def allowances(self, sizes: Sizes) -> Counter[str]:
+    def allowances(self, sizes: Sizes, *, quantising: bool) -> Counter[str]:
         """NumPy's temporaries: a few copies of a slab, of a step's operands, and of one layer's keys in floats."""
         operands = self.arena(sizes).nbytes + 4 * sizes["outputs"] * sizes["vocab"]
         keys = 4 * sizes["context"] * sizes["kv_heads"] * sizes["head_dim"]
-        return Counter(temporaries=3 * (8 * SLAB_ELEMENTS + operands + keys))
+        return Counter(temporaries=3 * (8 * SLAB_ELEMENTS * (1 + quantising) + operands + keys))

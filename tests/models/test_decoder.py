@@ -30,13 +30,14 @@ def decode_at(length):
 @pytest.mark.parametrize("extent", [decode_at(100), Extent(512, 1, 1, 512, 512 * 513 // 2)])
 def test_operation_counts_follow_the_formulas(plan, extent):
     cost, rows = plan.cost(extent), extent.rows
-    assert cost.matmul_ops == 2 * (rows * TRUNK_WEIGHTS + HIDDEN * VOCAB)
+    spared = rows - extent.outputs  # These end before the last layer's MLP.
+    assert cost.matmul_ops == 2 * (rows * TRUNK_WEIGHTS - spared * 3 * HIDDEN * 512 + HIDDEN * VOCAB)
     assert cost.attention_ops == 4 * extent.attended * 4 * 128
     assert cost.recurrence_ops == 3 * rows * (7 * 8 * 64 * 64 + 2 * 4 * CHANNELS)
     normed = 4 * 2 * HIDDEN + 3 * (256 + 256 + 512) + 512 + 256
-    assert cost.normalization_ops == 6 * (rows * normed + HIDDEN)
+    assert cost.normalization_ops == 6 * (rows * normed - spared * HIDDEN + HIDDEN)
     activated = 4 * (2 * HIDDEN + 512) + 3 * (CHANNELS + 8 + 8 + 512) + 512 + (1 + 4 + 2) * 32
-    assert cost.activation_ops == rows * activated + VOCAB
+    assert cost.activation_ops == rows * activated - spared * (HIDDEN + 512) + VOCAB
 
 
 def test_a_decode_step_reads_each_weight_and_state_once_and_the_valid_kv(plan):

@@ -5,7 +5,7 @@ WIDTH = 16  # Lanes that a plain loop takes at once. The widths of norms and con
 # A product of many rows works on this many columns at once, of this many panels. Tuned for 32 KiB of L1, which holds
 # one panel's share, and 512 KiB of L2, which holds the share of 256 rows of activations.
 SLAB_COLUMNS = 1024
-SLAB_PANELS = 4
+SLAB_PANELS = 8
 
 # Panels that a product of few rows reads side by side. A core fetches a quarter more from two distant runs of memory
 # than from one, on Zen 3.

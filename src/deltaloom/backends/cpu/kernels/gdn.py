@@ -225,5 +225,5 @@ def _gated_norm(x: View, norm: View, gate: View, y: View, dim: int, eps: float, 
         rms_norm_row(x[token], norm, x[token], dim, eps)
         for at in range(0, dim, WIDTH):
             prefetch(gate[token + ROWS_AHEAD], at)
-            prefetch(y[token + ROWS_AHEAD], at)
+            prefetch(y[token + ROWS_AHEAD], at, WIDTH, True)
             store(y[token], at, load(x[token], at, WIDTH) * silu(load(gate[token], at, WIDTH)))

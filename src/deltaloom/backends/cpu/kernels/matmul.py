@@ -108,9 +108,8 @@ def slab_matmul(
                         _prefetch_ends(panels, first, panel * lanes, residual, gate, y)
                     store(sums, 0, _multiply_slab(panels, before, rows_from(columns, first), scratch, count))
                     if block + count == blocks:
-                        _finish(
-                            panels, sums, first, min(tile_rows, rows - first), panel * lanes, residual, gate, y, width
-                        )
+                        real_rows = min(tile_rows, rows - first)
+                        _finish(panels, sums, first, real_rows, panel * lanes, residual, gate, y, width)
 
 
 @inline
@@ -159,10 +158,11 @@ def _unpack(panels: Panels, packed: View, slab: View, blocks: int) -> None:
 
 @routine
 def _prefetch_ends(panels: Panels, first: int, column: int, residual: View, gate: View, y: View) -> None:
-    other = residual if present(residual) else gate if present(gate) else y
+    other = residual if present(residual) else gate
     for row in range(first, first + panels.isa.tile_rows):
-        prefetch(y[row], column, panels.isa.panel)
-        prefetch(other[row], column, panels.isa.panel)
+        prefetch(y[row], column, panels.isa.panel, True)
+        if present(other):
+            prefetch(other[row], column, panels.isa.panel)
 
 
 @routine

@@ -113,11 +113,11 @@ def scatter(view: View, column: Index, row: Tile) -> None:
 
 
 @inline
-def prefetch(view: View, at: Index, count: int = 1) -> None:
+def prefetch(view: View, at: Index, count: int = 1, to_write: bool = False) -> None:
     """Asks for `view[at : at + count]`, which need not exist."""
     for offset in range(0, count * view.element.bits // 8, LINE):
         line = typed(view + at, U8) + offset
-        call("llvm.prefetch.p0", ir.VoidType(), line.pointer, *map(I32.llvm(), (0, 3, 1)))
+        call("llvm.prefetch.p0", ir.VoidType(), line.pointer, *map(I32.llvm(), (int(to_write), 3, 1)))
 
 
 def _below(at: Index, lanes: int, end: Index) -> ir.Value:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from deltaloom.engine.machine import free_memory
 from deltaloom.engine.sizing import full_capacity
-from deltaloom.formats.checkpoint import Checkpoint
-from deltaloom.models.decoder import Kv, build_plan
+from deltaloom.formats.checkpoint import ModelFiles
+from deltaloom.models.decoder import build_plan
+from deltaloom.options import Kv
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Extent
 
@@ -28,7 +29,7 @@ class StepReads:
     weights: int
 
 
-def step_reads(checkpoint: Checkpoint, length: int, kv: Kv = "f16") -> StepReads:
+def step_reads(checkpoint: ModelFiles, length: int, kv: Kv = "f16") -> StepReads:
     """The bytes that decoding one token reads, where it is the last of `length`."""
     plan = build_plan(checkpoint.spec, checkpoint.tensors, full_capacity(length, slots=1), kv)
     cost = plan.cost(Extent(rows=1, sequences=1, outputs=1, longest=length, attended=length))

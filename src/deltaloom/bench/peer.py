@@ -16,7 +16,7 @@ from deltaloom.bench.launch import Launch, Question
 from deltaloom.bench.processes import Child, spawn
 from deltaloom.chat.messages import Message
 from deltaloom.errors import OptionError
-from deltaloom.models.decoder import Kv
+from deltaloom.options import Kv
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.005  # Finer polling would take more time from the loading server than it saves.

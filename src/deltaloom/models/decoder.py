@@ -1,10 +1,10 @@
 """The network: Qwen3.5's hybrid decoder, of which Llama is the case with plain attention in every layer."""
 
 from collections.abc import Mapping
-from typing import Literal
 
 from deltaloom.formats.spec import GdnSpec, ModelSpec
 from deltaloom.formats.tensor import Tensor
+from deltaloom.options import Kv
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Buffer, Dim
 from deltaloom.plan.builder import Builder, State, Weight
@@ -15,8 +15,6 @@ HIDDEN, INTERMEDIATE = Dim("hidden"), Dim("intermediate")
 HEAD_DIM, KV_HEADS, ROTARY = Dim("head_dim"), Dim("kv_heads"), Dim("rotary_dim")
 KEY_DIM, VALUE_DIM, VALUE_HEADS = Dim("key_dim"), Dim("value_dim"), Dim("value_heads")
 CHANNELS, TAPS, HISTORY = Dim("conv_channels"), Dim("conv_taps"), Dim("conv_history")
-
-Kv = Literal["f16", "q8"]
 
 
 def build_plan(spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacity, kv: Kv = "f16") -> Plan:

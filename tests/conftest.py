@@ -11,7 +11,7 @@ import pytest
 
 from deltaloom import LLM
 from deltaloom.engine.engine import Engine
-from deltaloom.formats.checkpoint import Checkpoint, open_checkpoint
+from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.formats.tokenizer import Tokenizer
 
 TINY = Path(__file__).parent / "data" / "tiny-hybrid"
@@ -23,12 +23,12 @@ def tiny_folder() -> Path:
 
 
 @pytest.fixture(scope="session")
-def tiny_checkpoint() -> Checkpoint:
+def tiny_checkpoint() -> ModelFiles:
     return open_checkpoint(TINY)
 
 
 @pytest.fixture(scope="session")
-def tiny_tokenizer(tiny_checkpoint: Checkpoint) -> Tokenizer:
+def tiny_tokenizer(tiny_checkpoint: ModelFiles) -> Tokenizer:
     return tiny_checkpoint.load_tokenizer()
 
 

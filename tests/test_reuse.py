@@ -122,6 +122,16 @@ def test_with_room_for_8_snapshots_an_edit_is_cheap_and_the_first_branch_survive
     assert ask(llm, [*messages, user(41, words)]).usage.cached_tokens >= known
 
 
+def test_a_second_question_on_a_document_reuses_it_though_the_cache_is_full(load, ask):
+    llm = load(snapshots=16)
+    for other in range(8):
+        llm.chat([SYSTEM, user(other, 300)], think=False, **SETTINGS)
+    first, second = ([SYSTEM, {"role": "user", "content": f"{text(9, 800)}\n\n{text(at, 20)}"}] for at in "ab")
+    ask(llm, first)
+    usage = ask(llm, second).usage
+    assert usage.prompt_tokens - usage.cached_tokens <= 64
+
+
 def test_after_a_restart_the_system_prompt_comes_from_the_cache_folder(load, ask, template, tmp_path):
     with load(chat_template=template, cache_dir=tmp_path) as llm:
         llm.chat([SYSTEM, user(1)], think=False, **SETTINGS)
@@ -143,6 +153,36 @@ def test_a_file_that_is_cut_altered_or_another_models_is_skipped_with_a_reason(
     with caplog.at_level(logging.INFO, "deltaloom"):
         assert ask(load(cache_dir=tmp_path), [SYSTEM, user(2)]).usage.cached_tokens == 0
     assert caplog.records
+
+
+def test_a_prefix_that_is_served_from_memory_is_written_again_once_the_folder_has_lost_it(load, tmp_path):
+    with load(cache_dir=tmp_path / "chats") as llm:
+        llm.chat([SYSTEM, user(1)], **SETTINGS)
+    with load(cache_dir=tmp_path / "chats") as llm:
+        llm.chat([SYSTEM, user(2)], **SETTINGS)
+        for path in (tmp_path / "chats").rglob("*"):
+            if path.is_file():
+                path.unlink(missing_ok=True)
+        llm.chat([SYSTEM, user(3)], **SETTINGS)
+    assert load(cache_dir=tmp_path / "chats").chat([SYSTEM, user(4)], **SETTINGS).usage.cached_tokens > 2000
+
+
+def test_a_cancelled_answer_is_kept_though_the_model_closes_at_once(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with load(cache_dir="~/chats") as llm:
+        pieces = llm.stream([1, 2, 3], ignore_eos=True, temperature=0)
+        next(pieces)
+        pieces.close()
+    again = load(cache_dir=tmp_path / "chats")
+    tokens = load().generate([1, 2, 3], ignore_eos=True, temperature=0, max_tokens=2000).token_ids
+    assert again.generate([1, 2, 3, *tokens], max_tokens=1).usage.cached_tokens >= 3
+
+
+def test_a_closed_model_refuses_a_fork(load):
+    with load() as llm:
+        checkpoint = llm.checkpoint("Once")
+    with pytest.raises(RequestError, match="closed"):
+        llm.fork(checkpoint, " there")
 
 
 def test_nothing_reaches_the_disk_without_a_cache_folder(load):

@@ -25,8 +25,7 @@ from deltaloom.engine.policy import Outline
 from deltaloom.engine.request import Outcome, Request, check_prompt, check_tokens
 from deltaloom.engine.sizing import fit
 from deltaloom.errors import ModelError, OptionError, RequestError
-from deltaloom.formats.checkpoint import Checkpoint as ModelFiles
-from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.options import EngineOptions, GenerationOptions, SamplingOptions, check_options
 
 if TYPE_CHECKING:
@@ -263,7 +262,7 @@ def _disk(given: EngineOptions, snapshots: int) -> tuple[Path, int] | None:
         return None
     if not snapshots:
         raise OptionError("a cache folder is written from snapshots, and there are none; allow some, or more memory")
-    return Path(folder), int(given.get("cache_size") or DEFAULT_CACHE_SIZE)
+    return Path(folder).expanduser(), int(given.get("cache_size") or DEFAULT_CACHE_SIZE)
 
 
 def _default_sampling(source: ModelFiles) -> SamplingOptions:

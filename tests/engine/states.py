@@ -14,7 +14,7 @@ from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.engine.disk import DiskTier
 from deltaloom.engine.store import Place, StateStore
 from deltaloom.errors import CheckpointError
-from deltaloom.formats.checkpoint import Checkpoint as Model
+from deltaloom.formats.checkpoint import ModelFiles
 from deltaloom.formats.dtypes import F16, F32, I8, I32
 from deltaloom.formats.tensor import NUMPY_TYPES
 from deltaloom.models.decoder import build_plan
@@ -162,7 +162,7 @@ def size_of(folder):
 class Network:
     """A real model, stepped by hand."""
 
-    def __init__(self, model: Model, device: str, kv: str = "f16", context: int = 512) -> None:
+    def __init__(self, model: ModelFiles, device: str, kv: str = "f16", context: int = 512) -> None:
         self.plan = build_plan(model.spec, model.tensors, replace(TOY_CAPACITY, context=context, rows=320), kv)
         self.program = load_program(device, self.plan, model.tensors, 1)
         self.store = StateStore(self.program, self.plan)

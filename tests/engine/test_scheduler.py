@@ -169,3 +169,19 @@ def test_random_arrivals_cancels_and_forks_keep_every_limit_and_leak_nothing(see
                 past.append(lane.tokens.tolist())
                 del live[lane]
         bench.assert_nothing_leaks()
+
+
+def test_a_prompt_that_waits_for_the_only_slot_starts_where_it_parts_from_the_running_one():
+    bench = Bench(Capacity(2048, 1, 128, snapshots=8))
+    assert [lane.cached for lane in bench.serve(*([5] * 900 + [end] * 300 for end in range(2)))] == [0, 900]
+
+
+def test_a_stale_conversation_gives_up_its_pages_before_a_recent_one():
+    bench = Bench(Capacity(1024, 1, 16, snapshots=20))
+    bench.serve([1] * 400)
+    recent = bench.add([2] * 300)
+    while len(recent.tokens) < 400:
+        bench.step()
+    bench.scheduler.release(recent)
+    bench.serve([3] * 400)
+    assert bench.serve([*recent.tokens, 0])[0].cached == 399

@@ -33,7 +33,7 @@ def floor(fitted):
 def test_with_room_every_slot_gets_the_models_whole_context(fitted):
     chosen = fitted()
     capacity = chosen.capacity
-    assert (capacity.context, capacity.slots, capacity.snapshots, capacity.pages) == (32768, 8, 36, 8 * 512)
+    assert (capacity.context, capacity.slots, capacity.snapshots, capacity.pages) == (32768, 8, 60, 8 * 512)
     assert (chosen.device, chosen.plan.sizes["slots"], chosen.plan.sizes["pages"]) == ("cpu", 44, 8 * 512)
 
 

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 QUICK_WORKLOADS = ("prefill", "decode", "start")
 WORKLOAD_HELP = (
     "prefill, decode and start by default. On request: long (a prompt of 8,192 tokens, and decode after it), memory "
-    "(the peak with that context full) and busy (decode beside another busy process). Repeatable."
+    "(the peak with that context full), busy (decode beside another busy process), streams (8 at once), conversation, "
+    "cached (a long prompt again, from memory and from disk) and pause (in a stream, as a long prompt arrives). "
+    "Repeatable."
 )
 ADVANTAGE_NOTE = "Medians. The advantage is the median of each round's ratio, and above 1 where deltaloom does better."
 

@@ -1,6 +1,7 @@
 """The prefix cache: snapshots of sequences in a radix tree, each holding a state slot and a share in its KV pages."""
 
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -36,8 +37,8 @@ class PrefixCache:
         snapshots, shared = self._tree.match(tokens)
         return snapshots[-1] if snapshots else None, shared
 
-    def visit(self, tokens: Tokens, wanted: dict[int, float]) -> None:
-        """Notes a request for `tokens`, which has a use for snapshots at the `wanted` lengths, with those chances."""
+    def visit(self, tokens: Tokens, wanted: dict[int, float]) -> list[Snapshot]:
+        """Notes a request for `tokens`, which has a use for snapshots at the `wanted` lengths. Gives those it has."""
         self._now += 1
         path, _ = self._tree.match(tokens)
         for above, snapshot in self._tree.links():
@@ -45,6 +46,7 @@ class PrefixCache:
                 snapshot.record.chance = SPENT
         for snapshot in path:
             snapshot.record.meet(self._now, hit=snapshot is path[-1], wanted=wanted.get(snapshot.place.length, 0))
+        return path
 
     def keep(self, tokens: Tokens, pages: tuple[int, ...], chance: float, state: Callable[[], int]) -> Snapshot | None:
         """Adds a snapshot of `tokens`, unless there is one. `state` gives a slot that holds it, once there is room."""
@@ -62,13 +64,15 @@ class PrefixCache:
         """Gives up snapshots until `count` pages are free, or all that are not `in_use` are."""
 
         def worth_a_page(entry: tuple[Snapshot, float]) -> tuple[bool, float]:
-            own = sum(self._pages.holders[page] == 1 for page in entry[0].place.pages)
+            pages = entry[0].place.pages  # Holders only fall along them. Snapshots that end in one page go together.
+            own = len(pages) - bisect_left(pages, True, key=lambda page: self._pages.holders[page] <= ends[pages[-1]])
             return not own, entry[1] / max(own, 1)
 
         while self._pages.free < count:
-            entries = [entry for entry in self._appraise() if not in_use.issuperset(entry[0].place.pages)]
+            entries = [entry for entry in self._appraise() if entry[0].place.pages[-1] not in in_use]
             if not entries:
                 return
+            ends = Counter(snapshot.place.pages[-1] for snapshot, _ in entries)
             self._evict(min(entries, key=worth_a_page)[0])
 
     def _appraise(self) -> list[tuple[Snapshot, float]]:

@@ -24,6 +24,7 @@ from deltaloom.errors import CheckpointError
 from deltaloom.plan.buffers import Layout
 
 BLOCK_TOKENS = 256  # A head's own rows stay small beside its boundary values, and a long context has few files.
+THREAD_NAME = "deltaloom-disk"
 MOST_READERS = 4  # Hashing and the first touch of fresh pages take most of a restore, and both scale with threads.
 MOST_OFFERS = 64
 MOST_OFFERED_BYTES = 4 << 20  # Of token ids that wait to be written.
@@ -61,8 +62,13 @@ class Stored:
         """Streams the state into a slot and pages that nobody reads yet. After an error they hold nothing of use."""
         place.require_length(self.length)
         store.check(place)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS)) as pool:  # None outlives the block.
-            list(pool.map(partial(self._restore_part, store, place), reversed(self._parts)))  # The largest first.
+        restore_part = partial(self._restore_part, store, place)
+        try:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS), THREAD_NAME) as pool:
+                list(pool.map(restore_part, reversed(self._parts)))  # The largest first.
+        except RuntimeError:  # No thread can be had: there are too many, or the main one has ended.
+            for part in self._parts:
+                restore_part(part)
         self._folder.touch(part.path for part in self._parts)
 
     def _restore_part(self, store: StateStore, place: Place, part: _Part) -> None:
@@ -92,7 +98,7 @@ class DiskTier:
         self._offers: deque[_Offer] = deque(maxlen=MOST_OFFERS)
         self._changed = threading.Condition()
         self._closed = False
-        self._thread = threading.Thread(target=self._serve, name="deltaloom-disk", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     def offer(self, token_ids: Sequence[int], place: Place, alive: Callable[[], bool]) -> None:
@@ -135,8 +141,7 @@ class DiskTier:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        if threading.current_thread() is not self._thread:  # The garbage collector may call this on any thread.
-            self._thread.join()
+        self._thread.join()
 
     def _serve(self) -> None:
         with self._guarded():

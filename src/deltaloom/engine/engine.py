@@ -16,6 +16,7 @@ from typing import Literal
 from deltaloom.backends.program import Program
 from deltaloom.backends.step import Chunk, Outputs, run_step
 from deltaloom.engine.checkpoint import Checkpoint
+from deltaloom.engine.disk import THREAD_NAME as DISK_THREAD
 from deltaloom.engine.disk import DiskTier
 from deltaloom.engine.lanes import Lane, Lanes
 from deltaloom.engine.request import Outcome, Request, Timings, Usage, check_prompt, check_tokens
@@ -76,6 +77,8 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuses what a step would refuse, so that a bad request never shares a batch with good ones."""
+        if self._closed:
+            raise RequestError("the model is closed")
         generates = request.logits is None and not request.capture
         check_prompt(request.prompt, self.capacity.context, self.vocab, room=int(generates))
         check_tokens(request.sampling.get("logit_bias") or (), self.vocab)
@@ -104,15 +107,18 @@ class Engine:
         """Lets the current step end, fails the requests that are left, and frees the program."""
         self._closed = True
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:  # The garbage collector may call this on any thread.
+        # The garbage collector may call this on any thread, even one that the engine's thread waits for.
+        if not threading.current_thread().name.startswith((self._thread.name, DISK_THREAD)):
             self._thread.join()
 
     def _serve(self) -> None:
         try:
-            while self._receive():
+            is_open = True
+            while is_open:
+                is_open = self._receive()
                 for job in [job for job in self._jobs.values() if job.request.cancelled]:
                     self._finish(job, self._outcome(job, "cancelled"))
-                if self._jobs:
+                if is_open and self._jobs:
                     self._step(self._scheduler.schedule())
         finally:
             self._closed = True

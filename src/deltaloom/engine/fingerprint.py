@@ -18,12 +18,13 @@ MOST_THREADS = 8
 
 
 def fingerprint(spec: ModelSpec, tensors: Mapping[str, Tensor], plan: Plan, numerics: str) -> str:
-    """The SHA-256, in hex, of the spec, every byte of the weights, the unfused plan's state layout and `numerics`."""
+    """The SHA-256, in hex, of the spec, all weights, the unfused plan's steps and state, and `numerics`."""
     ordered = sorted(tensors.items())
     description = {
         "spec": asdict(spec),
         "tensors": [(name, tensor.dtype.name, tensor.shape) for name, tensor in ordered],
         "ports": [port.to_json() for port in state_ports(plan)],
+        "steps": [(step.kernel.name, {**step.bindings}, {**step.params}) for step in plan.steps],
         "numerics": numerics,
     }
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())

@@ -64,7 +64,8 @@ class Lanes:
             return len(in_use.union(borrowed)) + pages_for(len(lane.tokens)) - whole <= self.pages.size
 
         hit, shared = self.cache.find(prefix)
-        if self.running and not fits(hit):
+        brings_more = lane.checkpoint and lane.checkpoint.length > (hit.place.length if hit else 0)
+        if self.running and not fits(None if brings_more else hit):
             return False
         lane.slot = self.slots.take()
         self.running.append(lane)
@@ -77,7 +78,9 @@ class Lanes:
             lane.cached = lane.computed
             if self.cache.room and not lane.every_output:
                 lane.marks = choose_marks(lane.outline, len(lane.tokens), lane.computed, shared)
-            self.cache.visit(prefix, lane.marks)
+            for snapshot in self.cache.visit(prefix, lane.marks):
+                if snapshot.record.chance == LIKELY:  # Renews its files, or writes those that are missing.
+                    self._offer(prefix, snapshot)
         if lane.computed and not hit:
             self._snapshot(lane, LIKELY)
         return True
@@ -121,9 +124,13 @@ class Lanes:
     def _keep(self, lane: Lane, chance: float, state: Callable[[], int]) -> Snapshot | None:
         tokens = lane.tokens[: lane.computed]
         snapshot = self.cache.keep(tokens, lane.place.pages, chance, state)
-        if snapshot and self._disk and chance == LIKELY:
-            self._disk.offer(tokens, snapshot.place, lambda: snapshot.alive)
+        if chance == LIKELY and (kept := snapshot or self.cache.find(tokens)[0]):
+            self._offer(tokens, kept)
         return snapshot
+
+    def _offer(self, tokens: Tokens, snapshot: Snapshot) -> None:
+        if self._disk:
+            self._disk.offer(tokens[: snapshot.place.length], snapshot.place, lambda: snapshot.alive)
 
     def _fork(self, lane: Lane, hit: Snapshot | None) -> None:
         """Shares a snapshot's whole pages, and copies its state and its last, partial page."""

@@ -4,11 +4,13 @@ A state cannot be cut back, so a prefix can be reused only from a position where
 follows Marconi (arXiv 2411.19379): how recently it served, and how much compute it saves for its bytes.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 # The chance that a later request goes on from a snapshot, by the kind of place.
 LIKELY = 1.0  # An anchor, a fork, the last token of a raw prompt, or wherever a sequence stopped.
+REVISED = 0.2  # Just before a prompt's last line.
 POSSIBLE = 0.1  # Any other message boundary.
 UNLIKELY = 0.02
 SPENT = 0.005  # The conversation has gone on from it, or gone another way.
@@ -58,7 +60,7 @@ def choose_marks(outline: Outline, length: int, start: int, shared: int) -> dict
     spread = max(SPREAD_GAP, length // SPREAD_PARTS)
     candidates = [
         (shared, LIKELY, NEAR),
-        (length - TAIL, UNLIKELY, 1),
+        (length - TAIL, REVISED, 1),
         *((at, POSSIBLE, BOUNDARY_GAP) for at in outline.boundaries),
         *((at, UNLIKELY, spread // 2) for at in range(spread, length, spread)),
     ]
@@ -70,6 +72,8 @@ def choose_marks(outline: Outline, length: int, start: int, shared: int) -> dict
 
 def worth(record: Record, before: Record | None, after: Sequence[Record], now: int) -> float:
     """The tokens that a snapshot is expected to save. `before` and `after` are its neighbours in the tree."""
+    if record.chance == LIKELY and record.used == now and not record.ending:
+        return math.inf  # However little it saves over its neighbour, the next turn pays only for new tokens.
     chance = record.chance / (1 + now - record.used)
     if after:  # It also serves an edit anywhere up to the next snapshot on the branch that is in use.
         following = max(after, key=lambda other: (other.passed, other.length)).length

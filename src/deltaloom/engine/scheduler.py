@@ -90,6 +90,8 @@ class Scheduler:
                 del self.waiting[index]
             else:
                 return
+        if index < len(self.waiting):  # The next in line has no slot yet, but can ask for a snapshot where it parts.
+            self._follows(self.waiting[index])
 
     def _follows(self, lane: Lane) -> bool:
         """Whether a running lane is yet to compute a long prefix of this one, which is then worth waiting for."""

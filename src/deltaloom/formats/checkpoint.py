@@ -18,7 +18,7 @@ from deltaloom.options import Quant
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelFiles:
     """A model whose headers have been read and checked. It holds no file open, and no weight in memory.
 
     `tensors` is keyed by the canonical names in `architectures.py`, under `layers.N.` for a layer's, and by
@@ -35,7 +35,7 @@ class Checkpoint:
     sampling: Mapping[str, float]  # Only the defaults that the model declares. top_k is an int.
 
 
-def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> Checkpoint:
+def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> ModelFiles:
     """Opens a GGUF file, a safetensors folder, a hub name or `demo`. `quant` quantises its float matrices."""
     if quant is not None and quant not in QUANTS:
         raise OptionError(f"quant should be one of {', '.join(QUANTS)}, not {quant!r}")
@@ -52,12 +52,12 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> Checkpo
     return checkpoint
 
 
-def _open_gguf(name: str, path: Path) -> Checkpoint:
+def _open_gguf(name: str, path: Path) -> ModelFiles:
     gguf = read_gguf(path)
     metadata = gguf.metadata
     spec, tensors = gguf_model.read_network(gguf)
     gguf_tokenizer.check_tokenizer(metadata)
-    return Checkpoint(
+    return ModelFiles(
         name=name,
         spec=spec,
         tensors=tensors,
@@ -68,7 +68,7 @@ def _open_gguf(name: str, path: Path) -> Checkpoint:
     )
 
 
-def _open_folder(name: str, folder: Path) -> Checkpoint:
+def _open_folder(name: str, folder: Path) -> ModelFiles:
     outer = Fields.load(folder / "config.json")
     config = hf_config.read_config(outer)
     spec, tensors = hf_model.read_network(folder, config)
@@ -78,7 +78,7 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
     generation = Fields.load(folder / "generation_config.json", optional=True)
     settings = hf_tokenizer.read_settings(folder)
     stops = hf_tokenizer.read_declared_stops([outer, config.text, generation])
-    return Checkpoint(
+    return ModelFiles(
         name=name,
         spec=spec,
         tensors=tensors,

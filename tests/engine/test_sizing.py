@@ -34,7 +34,7 @@ def test_with_room_every_slot_gets_the_models_whole_context(fitted):
     chosen = fitted()
     capacity = chosen.capacity
     assert (capacity.context, capacity.slots, capacity.snapshots, capacity.pages) == (32768, 8, 60, 8 * 512)
-    assert (chosen.device, chosen.plan.sizes["slots"], chosen.plan.sizes["pages"]) == ("cpu", 44, 8 * 512)
+    assert (chosen.device, chosen.plan.sizes["slots"], chosen.plan.sizes["pages"]) == ("cpu", 68, 8 * 512)
 
 
 @pytest.mark.parametrize(("snapshots", "pages"), [(0, 17), (1, 32)])
@@ -73,12 +73,15 @@ def test_default_slots_give_way_to_a_useful_context(fitted):
 
 
 @needs_shared
-def test_snapshots_take_a_third_of_what_the_weights_leave():
+def test_snapshots_take_a_third_of_what_the_slots_and_a_small_context_leave():
     spec, tensors = read_bare_config(SHARED / "configs" / "Qwen3.5-27B.json", "q4")
     chosen = fit(spec, tensors, {"threads": 8, "memory": 24 * GIB}, 64 * GIB)
     parts, each = chosen.memory.parts, chosen.memory.parts["snapshots"] / chosen.capacity.snapshots
     assert 145 * MIB < each < 155 * MIB
-    assert abs((24 * GIB - parts["weights"]) / 3 - parts["snapshots"]) < each
+    bare = {"threads": 8, "context": SMALL_CONTEXT, "slots": chosen.capacity.slots, "snapshots": 0}
+    least = fit(spec, tensors, bare, 64 * GIB).memory
+    taken = least.total_bytes - least.parts["kv"] * (1 - 1 / chosen.capacity.slots)  # Slots share one context's pages.
+    assert abs((24 * GIB - taken) / 3 - parts["snapshots"]) < each
 
 
 def test_what_is_given_is_kept_and_the_rest_fits(fitted, floor):

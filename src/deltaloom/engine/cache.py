@@ -1,11 +1,11 @@
 """The prefix cache: snapshots of sequences in a radix tree, each holding a state slot and a share in its KV pages."""
 
-from bisect import bisect_left
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from deltaloom.engine.policy import SPENT, Record, worth
+from deltaloom.engine.policy import SPENT, Record, prospects
 from deltaloom.engine.pool import Pool
 from deltaloom.engine.radix import Node, RadixTree, Tokens
 from deltaloom.engine.store import Place
@@ -54,7 +54,8 @@ class PrefixCache:
         if not self.room or (found and found.place.length == len(tokens)):
             return None
         if len(self._nodes) == self.room:
-            self._evict(min(self._appraise(), key=lambda entry: entry[1])[0])
+            odds = self._appraise()  # States are all one size, so the tokens that one should save decide.
+            self._evict(min(odds, key=lambda each: math.prod(odds[each])))
         self._pages.share(pages)
         snapshot = Snapshot(Place(state(), pages, len(tokens)), Record(len(tokens), chance, self._now, self._now))
         self._nodes[snapshot] = self._tree.insert(tokens, snapshot)
@@ -62,28 +63,28 @@ class PrefixCache:
 
     def free_pages(self, count: int, in_use: set[int]) -> None:
         """Gives up snapshots until `count` pages are free, or all that are not `in_use` are."""
-
-        def worth_a_page(entry: tuple[Snapshot, float]) -> tuple[bool, float]:
-            pages = entry[0].place.pages  # Holders only fall along them. Snapshots that end in one page go together.
-            own = len(pages) - bisect_left(pages, True, key=lambda page: self._pages.holders[page] <= ends[pages[-1]])
-            return not own, entry[1] / max(own, 1)
-
         while self._pages.free < count:
-            entries = [entry for entry in self._appraise() if entry[0].place.pages[-1] not in in_use]
-            if not entries:
+            # Pages hold as many bytes as they save tokens, so the chance of use alone decides.
+            chances = {each: odds[0] for each, odds in self._appraise().items() if each.place.pages[-1] not in in_use}
+            ends = Counter(each.place.pages[-1] for each in chances)
+            # Whoever holds a page holds those before it, so only a snapshot at the end of a branch can free any.
+            tips = [each for each in chances if self._pages.holders[last := each.place.pages[-1]] == ends[last]]
+            if not tips:
                 return
-            ends = Counter(snapshot.place.pages[-1] for snapshot, _ in entries)
-            self._evict(min(entries, key=worth_a_page)[0])
+            self._evict(min(tips, key=chances.__getitem__))
 
-    def _appraise(self) -> list[tuple[Snapshot, float]]:
-        links = list(self._tree.links())
+    def _appraise(self) -> dict[Snapshot, tuple[float, int]]:
+        parents = {snapshot: above for above, snapshot in self._tree.links()}
         after: dict[Snapshot | None, list[Record]] = defaultdict(list)
-        for above, snapshot in links:
+        for snapshot, above in parents.items():
             after[above].append(snapshot.record)
-        return [
-            (snapshot, worth(snapshot.record, above.record if above else None, after[snapshot], self._now))
-            for above, snapshot in links
-        ]
+
+        def before(snapshot: Snapshot) -> Iterator[Record]:
+            while above := parents[snapshot]:
+                yield above.record
+                snapshot = above
+
+        return {each: prospects(each.record, before(each), after[each], self._now) for each in parents}
 
     def _evict(self, snapshot: Snapshot) -> None:
         snapshot.alive = False

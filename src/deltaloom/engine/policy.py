@@ -4,8 +4,7 @@ A state cannot be cut back, so a prefix can be reused only from a position where
 follows Marconi (arXiv 2411.19379): how recently it served, and how much compute it saves for its bytes.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 # The chance that a later request goes on from a snapshot, by the kind of place.
@@ -70,12 +69,14 @@ def choose_marks(outline: Outline, length: int, start: int, shared: int) -> dict
     return marks
 
 
-def worth(record: Record, before: Record | None, after: Sequence[Record], now: int) -> float:
-    """The tokens that a snapshot is expected to save. `before` and `after` are its neighbours in the tree."""
-    if record.chance == LIKELY and record.used == now and not record.ending:
-        return math.inf  # However little it saves over its neighbour, the next turn pays only for new tokens.
+def prospects(record: Record, before: Iterable[Record], after: Sequence[Record], now: int) -> tuple[float, int]:
+    """A snapshot's chance of use, and the tokens that it would save.
+
+    `before` lie above it in the tree, nearest first, and `after` just below it.
+    """
     chance = record.chance / (1 + now - record.used)
     if after:  # It also serves an edit anywhere up to the next snapshot on the branch that is in use.
         following = max(after, key=lambda other: (other.passed, other.length)).length
         chance += EDITED * (following - record.length) / following / (1 + now - record.passed)
-    return (record.length - (before.length if before else 0)) * chance
+    # One that stands just before it for the last line's sake takes none of its credit, and so goes first.
+    return chance, record.length - next((other.length for other in before if other.chance != REVISED), 0)

@@ -24,7 +24,7 @@ SMALL_CONTEXT = 2048  # Defaults may go past the safe share to reach this.
 LEAST_CONTEXT = 256  # A default context is refused rather than cut further.
 FEW_SNAPSHOTS = 3  # Enough for one conversation: its system prompt, its last prompt and its last reply.
 SNAPSHOTS_A_SLOT, SPARE_SNAPSHOTS = 4, 28  # The spare ones serve edits, and conversations that are not running.
-SNAPSHOT_SHARE = 1 / 3  # Of what is left after the weights, for default snapshots.
+SNAPSHOT_SHARE = 1 / 3  # Of what is left after the slots and a small context, for default snapshots.
 LEAST_OUTPUTS = 8  # Rows of logits in a step. Each takes 16 bytes for every token of the vocabulary.
 
 
@@ -141,7 +141,7 @@ class _Fitter:
             return _capacity(wanted.context or min(SMALL_CONTEXT, self.max_context), slots, snapshots)
 
         bare = self.memory_at(keeping(0))
-        share = int(SNAPSHOT_SHARE * (self.target - bare.allocations.get("weights", 0)))
+        share = int(SNAPSHOT_SHARE * (self.target - bare.total_bytes))
         generous = self._most(
             0, SNAPSHOTS_A_SLOT * slots + SPARE_SNAPSHOTS, min(bare.total_bytes + share, self.target), keeping
         )

@@ -37,6 +37,12 @@ def test_the_config_decides_the_dtype_and_the_head(edited):
         read_bare_config(edited(dtype="int3"))
 
 
+def test_the_config_decides_whether_there_is_an_mtp_head(edited):
+    for count in (0, 1, None):
+        spec, tensors = read_bare_config(edited(mtp_num_hidden_layers=count))
+        assert spec.mtp == ("layers.4.mtp.fc" in tensors) == bool(count)
+
+
 def test_a_config_is_known_by_its_content(edited, tiny_folder):
     assert is_config(edited())
     assert not any(map(is_config, [locate("demo")[1], tiny_folder, tiny_folder / "absent.json"]))

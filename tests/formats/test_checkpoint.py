@@ -71,7 +71,7 @@ def test_both_containers_of_a_llama_agree_exactly(tmp_path, alignment):
     np.testing.assert_array_equal(plain.tensors["norm"].array(), llama_weights()["model.norm.weight"])
 
 
-@pytest.mark.parametrize(("model", "layer"), [("demo", 3), ("llama", 0)])
+@pytest.mark.parametrize(("model", "layer"), [("demo", 3), ("demo", 4), ("llama", 0)])
 def test_fused_attention_projections_load_as_separate_ones(tmp_path, model, layer):
     path = locate(model)[1] if model == "demo" else write_llama_gguf(tmp_path / "m.gguf")
     metadata, tensors = read_whole_gguf(path)

@@ -42,7 +42,8 @@ def assert_complete(spec, tensors):
     assert tensors["layers.0.linear_attn.out_proj"].shape == (hidden, values)
     assert tensors["layers.3.self_attn.q_proj"].shape == (2 * queries, hidden)
     assert tensors["rope_frequencies"].shape == (32,)
-    assert len(tensors) == 14 * spec.layers.count("gdn") + 11 * spec.layers.count("attention") + 4 - spec.tied_head
+    trunk = 14 * spec.layers.count("gdn") + 11 * spec.layers.count("attention") + 4 - spec.tied_head
+    assert len(tensors) == trunk + 15 * spec.mtp
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_other_members_of_the_family_are_refused_by_name(model, kind):
         hf_config.read_config(config(model))
 
 
-def test_a_real_safetensors_listing_loads_without_its_vision_and_mtp_tensors(tmp_path):
+def test_a_real_safetensors_listing_loads_with_its_mtp_head_and_without_its_vision_tower(tmp_path):
     header, end = {}, 0
     for name, shape, kind in listing("safetensors.Qwen3.5-0.8B"):
         start, end = end, end + math.prod(shape) * (4 if kind == "F32" else 2)
@@ -74,11 +75,12 @@ def test_a_real_safetensors_listing_loads_without_its_vision_and_mtp_tensors(tmp
     shutil.copy(TINY / "tokenizer.json", tmp_path)
     checkpoint = open_checkpoint(tmp_path)
     assert_complete(checkpoint.spec, checkpoint.tensors)
+    assert checkpoint.spec.mtp
     assert checkpoint.sampling == {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 
 
 @pytest.mark.parametrize("model", ["Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.8-27B"])
-def test_a_real_gguf_listing_loads_without_its_mtp_block(tmp_path, model):
+def test_a_real_gguf_listing_loads(tmp_path, model):
     expected = hf_config.read_config(config(model.replace("3.8", "3.5"))).spec
     entries = {
         name: TensorEntry(gguf.GGMLQuantizationType[kind].value, shape[::-1], 0)
@@ -107,5 +109,5 @@ def test_a_real_gguf_listing_loads_without_its_mtp_block(tmp_path, model):
     metadata |= {"general.architecture": "qwen35", "tokenizer.ggml.tokens": StringArray.of([])}
     file = GgufFile(WeightFile(tmp_path, 1 << 40, 0), Fields(tmp_path, metadata), entries, 0)
     spec, tensors = gguf_model.read_network(file)
-    assert (spec.layers, spec.tied_head) == (expected.layers, expected.tied_head)
+    assert (spec.layers, spec.tied_head, spec.mtp) == (expected.layers, expected.tied_head, blocks > len(spec.layers))
     assert_complete(spec, tensors)

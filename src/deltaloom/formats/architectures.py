@@ -1,7 +1,7 @@
 """The architectures that load: what each container calls them and their tensors, and which shapes make sense."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deltaloom.formats.fields import LARGEST_SIZE, Fields
 from deltaloom.formats.spec import LayerKind, ModelSpec
@@ -30,6 +30,7 @@ class Architecture:
     paired_rope: bool  # Its GGUF files order query and key rows so that rope pairs 2i with 2i + 1.
     tensors: Mapping[str, Stored]  # By canonical name.
     layer_tensors: Mapping[str, Stored]
+    mtp_tensors: Mapping[str, Stored]  # The MTP head's, if it can have one. safetensors has them under `mtp.`.
 
 
 def _matrices(names: Mapping[str, str]) -> dict[str, Stored]:
@@ -76,6 +77,17 @@ _QWEN35_NORMS = {
     "self_attn.k_norm": "attn_k_norm",
 }
 _LLAMA_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+_MTP = {
+    name: replace(stored, hf=f"layers.0.{stored.hf}")
+    for name, stored in (_ATTENTION_AND_MLP | _norms(_QWEN35_NORMS, zero_centred=True)).items()
+} | {
+    "mtp.fc": Stored("fc.weight", "nextn.eh_proj.weight"),
+    "mtp.embedding_norm": Stored("pre_fc_norm_embedding.weight", "nextn.enorm.weight", matrix=False, zero_centred=True),
+    "mtp.hidden_norm": Stored("pre_fc_norm_hidden.weight", "nextn.hnorm.weight", matrix=False, zero_centred=True),
+    "mtp.norm": Stored("norm.weight", "nextn.shared_head_norm.weight", matrix=False, zero_centred=True),
+    "mtp.embed_tokens": Stored("embed_tokens.weight", "nextn.embed_tokens.weight"),
+    "mtp.lm_head": Stored("lm_head.weight", "nextn.shared_head_head.weight"),
+}
 
 ARCHITECTURES = (
     Architecture(
@@ -85,6 +97,7 @@ ARCHITECTURES = (
         paired_rope=False,
         tensors=_VOCABULARY | _norms({"norm": "output_norm"}, zero_centred=True),
         layer_tensors=_ATTENTION_AND_MLP | _GDN | _norms(_QWEN35_NORMS, zero_centred=True),
+        mtp_tensors=_MTP,
     ),
     Architecture(
         name="llama",
@@ -93,6 +106,7 @@ ARCHITECTURES = (
         paired_rope=True,
         tensors=_VOCABULARY | _norms({"norm": "output_norm"}, zero_centred=False),
         layer_tensors=_ATTENTION_AND_MLP | _norms(_LLAMA_NORMS, zero_centred=False),
+        mtp_tensors={},
     ),
 )
 

@@ -23,7 +23,8 @@ class ModelFiles:
 
     `tensors` is keyed by the canonical names in `architectures.py`, under `layers.N.` for a layer's, and by
     `rope_frequencies`. Matrices keep their stored type and the rest are F32. Norm weights are plain multipliers, and
-    `decay_rate` is -exp(A_log). Whether each tensor is present, with the shape that `spec` implies, is not yet checked.
+    `decay_rate` is -exp(A_log). Whether each tensor is present, with the shape that `spec` implies, is not yet checked,
+    except for the MTP head's, which are those of the layer after the last.
     """
 
     name: str

@@ -17,6 +17,7 @@ from deltaloom.formats.architectures import (
 )
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf_file import GgufFile
+from deltaloom.formats.mtp import Head, Network, with_optional_head
 from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec
 from deltaloom.formats.stored import as_floats
 from deltaloom.formats.strings import StringArray
@@ -33,7 +34,7 @@ _SAMPLING = {
 }
 
 
-def read_network(gguf: GgufFile) -> tuple[ModelSpec, dict[str, Tensor]]:
+def read_network(gguf: GgufFile) -> Network:
     metadata = gguf.metadata
     if metadata.integer("split.count", 1, least=0) > 1:
         raise metadata.error("split GGUF files are not supported. Join the parts with `llama-gguf-split --merge`.")
@@ -44,7 +45,8 @@ def read_network(gguf: GgufFile) -> tuple[ModelSpec, dict[str, Tensor]]:
         raise metadata.error("this file holds only a multi-token prediction block. Give the model's main file.")
     spec = _spec(gguf, architecture)
     check_spec(spec, metadata)
-    return spec, _tensors(gguf, architecture, spec) | {"rope_frequencies": _rope_frequencies(gguf, spec)}
+    tensors = _tensors(gguf, architecture, spec) | {"rope_frequencies": _rope_frequencies(gguf, spec)}
+    return with_optional_head((spec, tensors), lambda: _head(gguf, architecture, spec), metadata.source)
 
 
 def read_sampling(metadata: Fields) -> dict[str, float]:
@@ -137,6 +139,22 @@ def _tensors(gguf: GgufFile, architecture: Architecture, spec: ModelSpec) -> dic
             tensor = _unpaired(tensor, spec.attention, gguf.metadata)
         tensors[prefix + name] = tensor if stored.matrix else as_floats(tensor)
     return tensors
+
+
+def _head(gguf: GgufFile, architecture: Architecture, spec: ModelSpec) -> Head:
+    """The first block after the trunk. That one drafts every step."""
+    prefix = f"blk.{len(spec.layers)}."
+    known = {prefix + stored.gguf: (name, stored) for name, stored in architecture.mtp_tensors.items()}
+    found = {origin: gguf.tensor(origin) for origin in gguf.entries if origin.startswith(prefix)}
+    if fused := found.pop(f"{prefix}attn_qkv.weight", None):
+        found |= _unfused(fused, spec.attention, gguf.metadata)
+    if unknown := found.keys() - known.keys():
+        raise gguf.metadata.error(f"tensor {min(unknown)} is not supported in a {architecture.name} model")
+    return {
+        name: found[origin] if stored.matrix else as_floats(found[origin])
+        for origin, (name, stored) in known.items()
+        if origin in found
+    }
 
 
 def _unfused(tensor: Tensor, attention: AttentionSpec, metadata: Fields) -> dict[str, Tensor]:

@@ -69,7 +69,11 @@ def _chosen_type(spec: ModelSpec, name: str, quant: Quant) -> DType:
     # The GDN gates are tiny, and an error in them compounds along the sequence.
     if quant == "q8" or name.endswith(("in_proj_a", "in_proj_b")):
         return Q8_0
-    if quant == "q6" or name == ("embed_tokens" if spec.tied_head else "lm_head") or name.endswith("v_proj"):
+    if (
+        quant == "q6"
+        or name == ("embed_tokens" if spec.tied_head else "lm_head")
+        or name.endswith(("v_proj", ".lm_head"))
+    ):
         return Q6_K
     if name.endswith(("down_proj", "in_proj_qkv")) and _sensitive(int(name.split(".")[1]), len(spec.layers)):
         return Q6_K

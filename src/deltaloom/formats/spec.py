@@ -36,7 +36,7 @@ class GdnSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A decoder's shape. `layers` is the trunk, without any multi-token prediction block."""
+    """A decoder's shape. `layers` is the trunk, without the multi-token prediction (MTP) head."""
 
     architecture: str
     vocab: int
@@ -48,3 +48,4 @@ class ModelSpec:
     norm_eps: float
     tied_head: bool
     max_context: int
+    mtp: bool = False  # An MTP head's tensors are present, as those of layer `len(layers)`.

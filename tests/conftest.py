@@ -1,6 +1,7 @@
 """Fixtures that several packages' tests share."""
 
 import json
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from hashlib import sha256
@@ -10,7 +11,7 @@ from typing import Any
 import pytest
 
 from deltaloom import LLM
-from deltaloom.engine.engine import Engine
+from deltaloom.engine.job import Job
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.formats.tokenizer import Tokenizer
 
@@ -42,14 +43,15 @@ def expected_cases() -> list[dict[str, Any]]:
 def same_logits(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     """Fails the test unless the same tokens always led to the same logits, bit for bit, in whatever engine."""
     seen: dict[bytes, list[bytes]] = defaultdict(list)
-    commit = Engine._commit
+    generate = Job._generate
 
-    def watch(engine, job, share, results, first):
-        if share.outputs and not job.lane.every_output:
-            seen[sha256(job.lane.tokens).digest()].append(sha256(results.logits[first].tobytes()).digest())
-        return commit(engine, job, share, results, first)
+    def watch(job, outputs):
+        for row, logits in enumerate(outputs.logits):
+            tokens = job.lane.tokens + array("i", job.sampler.drafts[:row])
+            seen[sha256(tokens).digest()].append(sha256(logits.tobytes()).digest())
+        return generate(job, outputs)
 
-    monkeypatch.setattr(Engine, "_commit", watch)
+    monkeypatch.setattr(Job, "_generate", watch)
     yield
     assert any(len(digests) > 1 for digests in seen.values()), "nothing was computed twice"
     assert all(len(set(digests)) == 1 for digests in seen.values())

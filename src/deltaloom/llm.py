@@ -182,7 +182,7 @@ class LLM:
     def _complete(self, token_ids: list[int], **task: Any) -> Outcome:
         """Runs a request that generates nothing."""
         events: SimpleQueue[Outcome | Exception] = SimpleQueue()
-        (outcome,) = self._events(Request(token_ids, events.put, **task), events)
+        (outcome,) = self._events(Request(token_ids, events.put, max_tokens=0, **task), events)
         assert isinstance(outcome, Outcome)
         return outcome
 
@@ -204,7 +204,7 @@ class LLM:
         reader = ReplyReader(self._tokenizer, stop_tokens, given.pop("stop", ()), parser)
         events: SimpleQueue[Piece | Outcome | Exception] = SimpleQueue()
 
-        def on_token(token: int) -> bool:
+        def on_token(token: int, _: object) -> bool:
             piece = reader.push(token)
             if streamed:
                 events.put(piece)

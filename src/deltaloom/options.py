@@ -19,6 +19,9 @@ from deltaloom.errors import DeltaloomError
 Device = Literal["auto", "cpu", "reference"]
 Quant = Literal["q8", "q6", "q4"]
 Kv = Literal["f16", "q8"]
+Drafter = Literal["auto", "mtp", "lookup"]
+
+MOST_DRAFTS = 16
 
 # These keep an edited logit far inside float32, even after a frequency penalty for each token of a full context.
 LARGEST_PENALTY = 1000
@@ -29,12 +32,16 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?) ?(?:([KMGT])(?:i?B)?|B?)", re.ASCII | 
 
 @dataclass(frozen=True)
 class Option:
-    """An option's help line and, for a number, its range. A `size` is a number of bytes, or text such as 6G."""
+    """An option's help line and, for a number, its range. A `size` is a number of bytes, or text such as 6G.
+
+    An option with `words` takes one of them, or a whole number.
+    """
 
     help: str
     low: float | None = None
     high: float | None = None
     size: bool = False
+    words: tuple[str, ...] = ()
 
 
 class EngineOptions(TypedDict, total=False):
@@ -47,6 +54,13 @@ class EngineOptions(TypedDict, total=False):
     ]
     quant: Annotated[Quant | None, Option("Quantise float weights on load.")]
     kv: Annotated[Kv | None, Option("How keys and values are kept; q8 takes half the memory. Default: f16.")]
+    draft: Annotated[
+        str | int | None,
+        Option("Tokens to guess ahead: auto, off or a number. Default: auto.", 1, MOST_DRAFTS, words=("auto", "off")),
+    ]
+    drafter: Annotated[
+        Drafter | None, Option("What guesses: the model's MTP head, or a lookup in the context. Default: auto, both.")
+    ]
     snapshots: Annotated[
         int | None, Option("States that the prefix cache keeps; 0 turns it off. Default: what fits.", 0, 65_536)
     ]
@@ -113,6 +127,8 @@ def _convert(value: Any, kind: Any, option: Option) -> Any:
     origin = get_origin(kind)
     if option.size:
         return _size(value)
+    if option.words:
+        return _word_or_number(value, option)
     if kind in (int, float):
         return _number(value, kind, option.low, option.high)
     if origin is Literal:
@@ -141,6 +157,15 @@ def _number(value: Any, kind: type, low: float | None, high: float | None = None
     _require(isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool), wanted)
     _require((low is None or value >= low) and (high is None or value <= high), wanted)  # NaN fails both.
     return kind(value)
+
+
+def _word_or_number(value: Any, option: Option) -> Any:
+    if isinstance(value, str) and value in option.words:
+        return value
+    try:
+        return _number(int(value) if isinstance(value, str) else value, int, option.low, option.high)
+    except ValueError:
+        raise ValueError(f"{', '.join(option.words)} or an integer from {option.low} to {option.high}") from None
 
 
 def _size(value: Any) -> int:

@@ -69,13 +69,13 @@ def test_generation_ends_with_length_at_the_context(engine):
 
 def test_a_stop_is_decided_before_the_model_reads_the_token(engine, program):
     third = continuation([5], 3)[-1]
-    outcome = submit(engine, [5], on_token=lambda token: token == third)[1]()
+    outcome = submit(engine, [5], on_token=lambda token, _: token == third)[1]()
     assert (outcome.finish_reason, outcome.token_ids, len(program.extents)) == ("stop", continuation([5], 3), 3)
 
 
 def test_logits_come_for_every_row_within_the_output_limit(engine):
     prompt, logits = list(range(50)), np.zeros((50, VOCAB), np.float32)
-    assert submit(engine, prompt, logits=logits)[1]().token_ids == []
+    assert submit(engine, prompt, logits=logits, max_tokens=0)[1]().token_ids == []
     assert logits[:, 0].tolist() == [next_token(prompt[: row + 1], VOCAB) for row in range(50)]
 
 
@@ -93,7 +93,7 @@ def test_cancelling_frees_running_and_waiting_requests_within_a_step(engine, gat
 
 def test_failing_callbacks_harm_no_other_request(engine, gate):
     _, good = submit(engine, [1], max_tokens=9)
-    _, bad = submit(engine, [2], on_token=lambda _: 1 / 0)
+    _, bad = submit(engine, [2], on_token=lambda *_: 1 / 0)
     engine.submit(Request([3], on_finish=lambda _: 1 / 0, max_tokens=1))
     gate.set()
     assert isinstance(bad(), ZeroDivisionError)

@@ -38,7 +38,7 @@ class Bench:
             assert [self.rows[place] for place in places] == lane.tokens[:end].tolist()
             self.computed += rows
         for share in shares:
-            self.scheduler.commit(share)
+            self.lanes.advance(share.lane, share.rows)
             if share.outputs and not share.lane.every_output:
                 share.lane.tokens.append(sum(share.lane.tokens) % 7)
         return shares

@@ -21,6 +21,16 @@ class Edits:
     penalties: NDArray[np.float32]
     biases: NDArray[np.float32]
 
+    @classmethod
+    def none(cls) -> "Edits":
+        return cls(np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.float32))
+
+    def setting(self, token: int, penalty: float, bias: float) -> "Edits":
+        """A copy in which the token has this edit."""
+        others = self.tokens != token
+        columns = (self.tokens, token), (self.penalties, penalty), (self.biases, bias)
+        return Edits(*(np.append(column[others], column.dtype.type(value)) for column, value in columns))
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -56,6 +66,9 @@ class Outputs:
 
     tokens: list[int]
     logits: NDArray[np.float32]
+
+    def __getitem__(self, rows: slice) -> "Outputs":
+        return Outputs(self.tokens[rows], self.logits[rows])
 
 
 def run_step(program: Program, batch: Sequence[Chunk]) -> Outputs:

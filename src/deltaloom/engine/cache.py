@@ -32,6 +32,9 @@ class PrefixCache:
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._nodes)
 
+    def __len__(self) -> int:
+        return len(self._nodes)
+
     def find(self, tokens: Tokens) -> tuple[Snapshot | None, int]:
         """The longest snapshot of a prefix of `tokens`, and how many of them some cached sequence shares."""
         snapshots, shared = self._tree.match(tokens)

@@ -3,44 +3,29 @@
 import math
 import os
 import threading
-from array import array
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Literal
 
 from deltaloom.backends.program import Program
-from deltaloom.backends.step import Chunk, Outputs, run_step
+from deltaloom.backends.step import Chunk, run_step
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.disk import THREAD_NAME as DISK_THREAD
 from deltaloom.engine.disk import DiskTier
+from deltaloom.engine.job import Job
 from deltaloom.engine.lanes import Lane, Lanes
-from deltaloom.engine.request import Outcome, Request, Timings, Usage, check_prompt, check_tokens
-from deltaloom.engine.sampler import Sampler
+from deltaloom.engine.request import Outcome, Request, Status, check_prompt, check_tokens
 from deltaloom.engine.scheduler import Scheduler, Share
 from deltaloom.engine.store import StateStore
-from deltaloom.errors import ModelError, RequestError
+from deltaloom.errors import RequestError
 from deltaloom.plan.inputs import Capacity, Extent
 from deltaloom.plan.plan import Plan
 
 FLOAT_COST = 3  # Of an operation in attention, beside one in an int8 matmul.
-
-
-@dataclass(eq=False)
-class _Job:
-    """A request in progress. It ends when its lane holds `limit` tokens."""
-
-    request: Request
-    lane: Lane
-    sampler: Sampler
-    limit: int
-    submitted: float
-    started: float | None = None
-    first_token: float | None = None
 
 
 class Engine:
@@ -68,10 +53,11 @@ class Engine:
         self._store = StateStore(program, plan)
         self._disk = DiskTier(*disk, self._store, self._fingerprint()) if disk else None
         self._scheduler = Scheduler(capacity, Lanes(capacity, self._store, self._disk), _horizon(plan))
-        self._jobs: dict[Lane, _Job] = {}
-        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._jobs: dict[Lane, Job] = {}
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._closed = False
         self._pid = os.getpid()
+        self._publish()
         self._thread = threading.Thread(target=self._serve, name="deltaloom-engine", daemon=True)
         self._thread.start()
 
@@ -79,8 +65,7 @@ class Engine:
         """Refuses what a step would refuse, so that a bad request never shares a batch with good ones."""
         if self._closed:
             raise RequestError("the model is closed")
-        generates = request.logits is None and not request.capture
-        check_prompt(request.prompt, self.capacity.context, self.vocab, room=int(generates))
+        check_prompt(request.prompt, self.capacity.context, self.vocab, room=int(request.max_tokens != 0))
         check_tokens(request.sampling.get("logit_bias") or (), self.vocab)
         if request.capture:
             self._fingerprint()  # Here, so that it holds up no step.
@@ -92,16 +77,15 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Queues a request and returns at once."""
         self.check(request)
-        length = len(request.prompt)
-        limit = min(length + (request.max_tokens or self.capacity.context), self.capacity.context)
-        lane = Lane(array("i", request.prompt), request.logits is not None, request.outline, request.checkpoint)
-        sampler = Sampler(request.sampling, request.prompt, limit - length)
-        self._inbox.put(_Job(request, lane, sampler, limit, perf_counter()))
+        self._inbox.put(Job(request, self.capacity.context))
         # Looking after the put closes the race with `close`: a job that the loop missed is always refused here.
         if self._closed:
             raise RequestError("the model is closed")
         if os.getpid() != self._pid:  # Not `is_alive`, which an interrupt can turn False for good in Python 3.11.
             raise RequestError("the model was loaded in another process; load it after the fork")
+
+    def status(self) -> Status:
+        return replace(self._status, waiting=self._status.waiting + self._inbox.qsize(), alive=not self._closed)
 
     def close(self) -> None:
         """Lets the current step end, fails the requests that are left, and frees the program."""
@@ -117,9 +101,11 @@ class Engine:
             while is_open:
                 is_open = self._receive()
                 for job in [job for job in self._jobs.values() if job.request.cancelled]:
-                    self._finish(job, self._outcome(job, "cancelled"))
+                    self._finish(job, job.outcome())
                 if is_open and self._jobs:
-                    self._step(self._scheduler.schedule())
+                    shares = self._scheduler.schedule()
+                    self._publish()
+                    self._step(shares)
         finally:
             self._closed = True
             while not self._inbox.empty():
@@ -137,69 +123,58 @@ class Engine:
             self._admit(self._inbox.get())
         return not self._closed
 
-    def _admit(self, job: _Job | None) -> None:
+    def _admit(self, job: Job | None) -> None:
         if job:
             self._jobs[job.lane] = job
             self._scheduler.add(job.lane)
 
     def _step(self, shares: list[Share]) -> None:
-        batch = []
+        jobs, batch = [], []
         for lane, rows, outputs in shares:
             job = self._jobs[lane]
             job.started = job.started or perf_counter()
-            tokens = lane.tokens[lane.computed : lane.computed + rows]
-            batch.append(Chunk(lane.slot, lane.computed, tokens, lane.pages, [job.sampler.draw] * outputs))
+            with self._failing(job):
+                tokens = lane.tokens[lane.computed : lane.computed + rows]
+                batch.append(Chunk(lane.slot, lane.computed, tokens, lane.pages, job.sampler.draws * outputs))
+                jobs.append(job)
+        with self._failing(*jobs):  # These sequences' states would be unknown. The others can go on.
+            results, first = run_step(self._program, batch), 0
+            for job, chunk in zip(jobs, batch, strict=True):
+                own = results[first : (first := first + len(chunk.draws))]
+                with self._failing(job):
+                    job.take(len(chunk.tokens), own)
+                    self._scheduler.lanes.advance(job.lane, len(chunk.tokens))
+                    if job.reason:
+                        self._finish(job, self._outcome(job))
+
+    @contextmanager
+    def _failing(self, *jobs: Job) -> Iterator[None]:
+        """Ends these jobs, and no others, with any error."""
         try:
-            results = run_step(self._program, batch)
-        except Exception as error:  # These sequences' states are now unknown. The others can go on.
-            for share in shares:
-                self._finish(self._jobs[share.lane], error)
-            return
-        first = 0
-        for share in shares:
-            job = self._jobs[share.lane]
-            ending: Outcome | Exception | None
-            try:
-                ending = self._commit(job, share, results, first)
-            except Exception as error:
-                ending = error
-            if ending is not None:
-                self._finish(job, ending)
-            first += share.outputs
+            yield
+        except Exception as error:
+            for job in jobs:
+                self._finish(job, error)
 
-    def _commit(self, job: _Job, share: Share, results: Outputs, first: int) -> Outcome | None:
-        """Takes in a share's results, which start at output `first`. Returns the outcome if the job has ended."""
-        lane, request = job.lane, job.request
-        self._scheduler.commit(share)
-        if request.logits is not None:
-            request.logits[lane.computed - share.rows : lane.computed] = results.logits[first : first + share.rows]
-            return self._outcome(job, "length") if lane.computed == len(lane.tokens) else None
-        if not share.outputs:
-            return None
-        if request.capture:
-            checkpoint = Checkpoint.capture(self._store, lane.place, lane.tokens, self._fingerprint())
-            return replace(self._outcome(job, "length"), checkpoint=checkpoint)
-        token = results.tokens[first]
-        if not math.isfinite(results.logits[first, token]):
-            raise ModelError("the model's logits are not numbers, so its weights are damaged; fetch the file again")
-        job.first_token = job.first_token or perf_counter()
-        lane.tokens.append(token)
-        job.sampler.accept(token)
-        if request.on_token(token):
-            return self._outcome(job, "stop")
-        return self._outcome(job, "length") if len(lane.tokens) == job.limit else None
+    def _outcome(self, job: Job) -> Outcome:
+        if not (job.request.capture and job.reason):
+            return job.outcome()
+        tokens = job.lane.tokens[: job.lane.computed]
+        checkpoint = Checkpoint.capture(self._store, job.lane.place, tokens, self._fingerprint())
+        return replace(job.outcome(), checkpoint=checkpoint)
 
-    def _outcome(self, job: _Job, reason: Literal["stop", "length", "cancelled"]) -> Outcome:
-        now, length = perf_counter(), len(job.request.prompt)
-        started, first_token, tokens = job.started or now, job.first_token or now, job.lane.tokens[length:].tolist()
-        timings = Timings(started - job.submitted, first_token - started, now - first_token)
-        return Outcome(tokens, reason, Usage(length, len(tokens), job.lane.cached or 0), timings)
+    def _finish(self, job: Job, ending: Outcome | Exception) -> None:
+        if self._jobs.pop(job.lane, None):
+            self._scheduler.release(job.lane, intact=isinstance(ending, Outcome))
+            self._publish()
+            with suppress(Exception):  # Its caller is gone, and there is nobody left to tell.
+                job.request.on_finish(ending)
 
-    def _finish(self, job: _Job, ending: Outcome | Exception) -> None:
-        self._scheduler.release(job.lane, intact=isinstance(ending, Outcome))
-        del self._jobs[job.lane]
-        with suppress(Exception):  # Its caller is gone, and there is nobody left to tell.
-            job.request.on_finish(ending)
+    def _publish(self) -> None:
+        lanes, capacity = self._scheduler.lanes, self.capacity
+        running, pages_used = len(lanes.running), capacity.pages - lanes.pages.free
+        waiting = len(self._jobs) - running
+        self._status = Status(running, waiting, pages_used, capacity.pages, len(lanes.cache), capacity.snapshots, True)
 
 
 def _horizon(plan: Plan) -> float:

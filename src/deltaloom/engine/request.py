@@ -2,15 +2,31 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.policy import Outline
+from deltaloom.engine.scores import Score
 from deltaloom.errors import RequestError
 from deltaloom.options import SamplingOptions
+
+Reason = Literal["stop", "length", "cancelled"]
+
+
+class Guide(Protocol):
+    """Limits the tokens that a request may produce. It advances over drafts too, and takes back the wrong ones."""
+
+    def mask(self) -> NDArray[np.int32] | None:
+        """A bit for each token that may come next, 32 to a word, or None for all. Later calls leave it as it is."""
+
+    def advance(self, token: int) -> None:
+        """Moves past a token that the last mask allowed."""
+
+    def rollback(self, count: int) -> None:
+        """Takes back that many advances."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +52,10 @@ class Outcome:
     """`token_ids` includes the token that stopped the request."""
 
     token_ids: list[int]
-    finish_reason: Literal["stop", "length", "cancelled"]
+    finish_reason: Reason
     usage: Usage
     timings: Timings
+    prompt_scores: list[Score] = field(default_factory=list)  # Of each token but the first.
     checkpoint: Checkpoint | None = None
 
 
@@ -46,26 +63,41 @@ class Outcome:
 class Request:
     """A prompt to continue. The callbacks run on the engine's thread between steps, so they must be quick.
 
-    `on_token` gets each new token before the model reads it, and returns True to stop there. `on_finish` is called
-    last, and once. A request with `logits`, an array of shape [len(prompt), vocab], fills it and generates nothing.
-    One with `capture` generates nothing either, and its outcome has a checkpoint of the prompt. `checkpoint` is of a
-    prefix of the prompt, to start from.
+    `on_token` gets each new token before it enters the model's state, and returns True to stop there. `on_finish` is
+    called last, and once. With `max_tokens` 0, only the prompt is computed.
     """
 
     prompt: Sequence[int]
     on_finish: Callable[[Outcome | Exception], object]
-    on_token: Callable[[int], bool] = lambda _: False
+    on_token: Callable[[int, Score | None], bool] = lambda *_: False
     max_tokens: int | None = None
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
-    logits: NDArray[np.float32] | None = None
+    guide: Guide | None = None
+    on_progress: Callable[[int, int], object] = lambda *_: None  # The prompt's tokens that are done, and all of them.
+    logprobs: int | None = None  # Gives each new token a score, with this many alternatives.
+    score_prompt: bool = False
+    logits: NDArray[np.float32] | None = None  # Of shape [len(prompt), vocab], to be filled.
     outline: Outline = field(default_factory=Outline)
-    checkpoint: Checkpoint | None = None
-    capture: bool = False
+    checkpoint: Checkpoint | None = None  # Of a prefix of the prompt, to start from.
+    capture: bool = False  # Gives the outcome a checkpoint of all that was computed.
     cancelled: bool = False
 
     def cancel(self) -> None:
         """Frees the request's slot before the next step. Any thread may call it, at any time."""
         self.cancelled = True
+
+
+@dataclass(frozen=True)
+class Status:
+    """An engine's load at one moment. Snapshots and running requests share the pages."""
+
+    running: int
+    waiting: int
+    pages_used: int
+    pages: int
+    snapshots_used: int
+    snapshots: int
+    alive: bool
 
 
 def check_prompt(prompt: Collection[int], context: int, vocab: int, room: int) -> None:

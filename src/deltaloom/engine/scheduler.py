@@ -62,9 +62,6 @@ class Scheduler:
                 outputs_left -= outputs
         return shares
 
-    def commit(self, share: Share) -> None:
-        self.lanes.advance(share.lane, share.rows)
-
     def release(self, lane: Lane, *, intact: bool = True) -> None:
         """`intact` says that the lane's state is as its last commit left it, so the cache may keep it."""
         self._leaders.pop(lane, None)

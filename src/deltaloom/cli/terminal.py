@@ -66,6 +66,8 @@ def speed_line(reply: "Reply") -> str:
     line += f", after {usage.cached_tokens:,} cached" if usage.cached_tokens else ""
     # The first token comes with the prompt's last step.
     line += f" | answer: {usage.completion_tokens:,} tokens{_rate(usage.completion_tokens - 1, timings.decode_seconds)}"
+    if usage.drafted_tokens:
+        line += f" | drafts: {usage.accepted_tokens:,} of {usage.drafted_tokens:,} accepted"
     return line + (" | cut at the token limit" if reply.finish_reason == "length" else "")
 
 

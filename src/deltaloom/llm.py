@@ -57,7 +57,7 @@ class LLM:
             raise ModelError(f"a model is a path or a name, not {type(model).__name__}")
         given = cast(EngineOptions, check_options(EngineOptions, options, OptionError))
         template = _read_template(Path(path)) if (path := given.get("chat_template")) else None
-        source = open_checkpoint(os.fspath(model), quant=given.get("quant"))
+        source = open_checkpoint(os.fspath(model), quant=given.get("quant"), mtp=given.get("mtp"))
         spec, tensors = source.spec, source.tensors
         fitted = fit(spec, tensors, given)
         plan, capacity = fitted.plan, fitted.capacity

@@ -66,6 +66,7 @@ class EngineOptions(TypedDict, total=False):
     ]
     cache_dir: Annotated[Path | str | None, Option("Keep checkpoints of conversations in this folder too.")]
     cache_size: Annotated[str | int | None, Option("The most that the cache folder holds. Default: 8G.", size=True)]
+    mtp: Annotated[Path | str | None, Option("An mtp-*.gguf file with the model's MTP head. Default: one beside it.")]
     chat_template: Annotated[Path | str | None, Option("A Jinja file to use in place of the model's template.")]
 
 

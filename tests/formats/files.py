@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from deltaloom.formats.locate import locate
+
 TINY = Path(__file__).parents[1] / "data" / "tiny-hybrid"
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published configs, listings and vocabularies")
@@ -115,6 +117,15 @@ def read_whole_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     reader = gguf.GGUFReader(path)
     metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     return metadata, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
+
+
+def write_split_demo(trunk: Path, sidecar: Path, metadata: Changes = None, tensors: Changes = None) -> None:
+    """The demo as llama.cpp's converter writes it with --no-mtp and with --mtp. The changes are to the sidecar."""
+    settings, weights = read_whole_gguf(locate("demo")[1])
+    headless = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": None, "qwen35.attention.recurrent_layers": None}
+    write_gguf(trunk, changed(settings, headless), {k: v for k, v in weights.items() if not k.startswith("blk.4.")})
+    head = {name: tensor for name, tensor in weights.items() if name.startswith("blk.4.") or "blk." not in name}
+    write_gguf(sidecar, changed(settings, metadata), changed(head, tensors))
 
 
 def copy_tiny(folder: Path) -> Path:

@@ -14,7 +14,8 @@ from huggingface_hub import constants, file_download, hf_hub_download, try_to_lo
 from deltaloom.errors import ModelError
 from deltaloom.formats import hub as hub_module
 from deltaloom.formats.checkpoint import open_checkpoint
-from tests.formats.files import write_llama_folder, write_llama_gguf
+from deltaloom.formats.locate import locate
+from tests.formats.files import write_llama_folder, write_llama_gguf, write_split_demo
 
 
 class Hub(ThreadingHTTPServer):
@@ -124,6 +125,33 @@ def test_a_tag_picks_one_gguf_file(hub, gguf_bytes, name, chosen):
     hub.requests = 0
     open_checkpoint(name)
     assert (hub.downloads, hub.requests) == ([(chosen, 0)], 0)
+
+
+@pytest.fixture
+def split_files(tmp_path):
+    write_split_demo(trunk := tmp_path / "trunk.gguf", sidecar := tmp_path / "sidecar.gguf")
+    return {"m-Q8_0.gguf": trunk.read_bytes(), "MTP/mtp-m-Q4_0.gguf": sidecar.read_bytes()}
+
+
+def test_a_models_sidecar_is_fetched_with_it_and_then_needs_no_hub(hub, split_files):
+    hub.files = split_files | {"MTP/mtp-m-BF16.gguf": b"", "mtp-other-Q8_0.gguf": b""}
+    assert open_checkpoint("o/r").spec.mtp
+    hub.requests = 0
+    assert open_checkpoint("o/r").spec.mtp
+    assert ([name for name, _ in hub.downloads], hub.requests) == (list(split_files), 0)
+
+
+def test_no_sidecar_is_fetched_for_a_model_with_its_own_head(hub, split_files):
+    hub.files = split_files | {"m-Q8_0.gguf": locate("demo")[1].read_bytes()}
+    assert (open_checkpoint("o/r").spec.mtp, hub.downloads) == (True, [("m-Q8_0.gguf", 0)])
+
+
+def test_a_sidecar_that_cannot_be_fetched_costs_only_a_warning(hub, split_files, monkeypatch, caplog):
+    monkeypatch.setattr(file_download.time, "sleep", lambda _: None)
+    hub.cut_at = len(split_files["m-Q8_0.gguf"])
+    hub.files = split_files | {"MTP/mtp-m-Q4_0.gguf": bytes(2 * hub.cut_at)}
+    assert not open_checkpoint("o/r").spec.mtp
+    assert "hf download o/r MTP/mtp-m-Q4_0.gguf" in caplog.text
 
 
 def test_a_cached_file_still_needs_no_hub_after_others_are_fetched_from_a_later_commit(hub, folder_files, gguf_bytes):

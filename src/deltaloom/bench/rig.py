@@ -39,7 +39,7 @@ class Rig:
         self.name, self.path = locate(model)
         if against and self.path.is_dir():
             raise OptionError(f"--against needs a GGUF file, which llama.cpp can read too, but {model} is safetensors")
-        self.checkpoint = open_checkpoint(self.path, quant=options.get("quant"))
+        self.checkpoint = open_checkpoint(self.path, quant=options.get("quant"), mtp=options.get("mtp"))
         self.longest = min(options.get("context") or self.checkpoint.spec.max_context, self.checkpoint.spec.max_context)
         self.threads = options.get("threads") or usable_cores()
         self.slots = options.get("slots")

@@ -1,5 +1,6 @@
 """Opens a model, by path or by name, as a spec, canonical tensors and a tokenizer."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,7 +11,9 @@ from deltaloom.formats import gguf_model, gguf_tokenizer, hf_config, hf_model, h
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf_file import read_gguf
 from deltaloom.formats.locate import locate
+from deltaloom.formats.mtp import Head, with_head, with_optional_head
 from deltaloom.formats.quantize import QUANTS, quantize_network
+from deltaloom.formats.sidecar import find_sidecar
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.formats.tokenizer import Tokenizer
@@ -34,10 +37,15 @@ class ModelFiles:
     chat_template: str | None
     template_tokens: Mapping[str, str]  # Such as bos_token and eos_token.
     sampling: Mapping[str, float]  # Only the defaults that the model declares. top_k is an int.
+    sidecar: Path | None = None  # The file that the MTP head came from, if not the model's own.
 
 
-def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> ModelFiles:
-    """Opens a GGUF file, a safetensors folder, a hub name or `demo`. `quant` quantises its float matrices."""
+def open_checkpoint(model: str | Path, *, quant: Quant | None = None, mtp: str | Path | None = None) -> ModelFiles:
+    """Opens a GGUF file, a safetensors folder, a hub name or `demo`.
+
+    `quant` quantises its float matrices. `mtp` is a GGUF file with its MTP head. Without that, a GGUF model that has
+    no head takes the one in a file that is named after it.
+    """
     if quant is not None and quant not in QUANTS:
         raise OptionError(f"quant should be one of {', '.join(QUANTS)}, not {quant!r}")
     try:
@@ -45,12 +53,28 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None) -> ModelFi
         checkpoint = _open_folder(name, path) if path.is_dir() else _open_gguf(name, path)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or model}: {error.strerror or error}") from error
+    if mtp is not None:
+        checkpoint = _with_sidecar(checkpoint, Path(os.path.expanduser(mtp)), required=True)  # noqa: PTH111
+    elif not checkpoint.spec.mtp and path.is_file() and (sidecar := find_sidecar(path)):
+        checkpoint = _with_sidecar(checkpoint, sidecar, required=False)
     if "top_k" in checkpoint.sampling:  # Other engines turn it off with -1.
         top_k = max(int(checkpoint.sampling["top_k"]), 0)
         checkpoint = replace(checkpoint, sampling={**checkpoint.sampling, "top_k": top_k})
     if quant is not None:
         checkpoint = replace(checkpoint, tensors=quantize_network(checkpoint.spec, checkpoint.tensors, quant))
     return checkpoint
+
+
+def _with_sidecar(checkpoint: ModelFiles, path: Path, *, required: bool) -> ModelFiles:
+    def read() -> Head:
+        try:
+            return gguf_model.read_sidecar(read_gguf(path), checkpoint.spec)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
+
+    trunk = checkpoint.spec, dict(checkpoint.tensors)
+    spec, tensors = with_head(trunk, read(), path) if required else with_optional_head(trunk, read, path)
+    return replace(checkpoint, spec=spec, tensors=tensors, sidecar=path if spec.mtp else None)
 
 
 def _open_gguf(name: str, path: Path) -> ModelFiles:

@@ -38,20 +38,37 @@ def read_network(gguf: GgufFile) -> Network:
     metadata = gguf.metadata
     if metadata.integer("split.count", 1, least=0) > 1:
         raise metadata.error("split GGUF files are not supported. Join the parts with `llama-gguf-split --merge`.")
-    architecture = find_architecture(metadata, "general.architecture", {known.name: known for known in ARCHITECTURES})
+    architecture = _architecture(metadata)
     if isinstance(metadata.values.get("qwen35.attention.head_count_kv"), memoryview):
         raise metadata.error("Ollama's own layout of Qwen3.5 is not supported. Use a GGUF file made for llama.cpp.")
     if "qwen35.nextn_predict_layers" in metadata and not any(name.startswith("blk.0.") for name in gguf.entries):
-        raise metadata.error("this file holds only a multi-token prediction block. Give the model's main file.")
+        raise metadata.error("it holds only a multi-token prediction block. Give the main file, and this as --mtp.")
     spec = _spec(gguf, architecture)
     check_spec(spec, metadata)
     tensors = _tensors(gguf, architecture, spec) | {"rope_frequencies": _rope_frequencies(gguf, spec)}
     return with_optional_head((spec, tensors), lambda: _head(gguf, architecture, spec), metadata.source)
 
 
+def read_sidecar(gguf: GgufFile, trunk: ModelSpec) -> Head:
+    """The MTP head in a file of its own. That file's copies of the embedding and the output head are left unread."""
+    architecture = _architecture(gguf.metadata)
+    spec = _spec(gguf, architecture)
+    for field in "architecture", "hidden", "intermediate", "vocab", "attention", "layers":
+        theirs, ours = (len(each.layers) if field == "layers" else getattr(each, field) for each in (spec, trunk))
+        if theirs != ours:
+            raise gguf.metadata.error(f"it is for another model, with {field} = {theirs} where this one has {ours}")
+    if not (head := _head(gguf, architecture, spec)):
+        raise gguf.metadata.error("it holds no MTP head")
+    return head
+
+
 def read_sampling(metadata: Fields) -> dict[str, float]:
     keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING.items()}
     return {name: metadata.number(key) for name, key in keys.items() if key in metadata}
+
+
+def _architecture(metadata: Fields) -> Architecture:
+    return find_architecture(metadata, "general.architecture", {known.name: known for known in ARCHITECTURES})
 
 
 def _spec(gguf: GgufFile, architecture: Architecture) -> ModelSpec:

@@ -1,5 +1,6 @@
 """Models on the Hugging Face hub, kept in its library's own cache so that other tools share them."""
 
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -8,12 +9,14 @@ from huggingface_hub import constants
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.fields import Fields
+from deltaloom.formats.gguf_file import read_gguf
+from deltaloom.formats.gguf_model import read_network
 from deltaloom.formats.hf_config import read_config
 from deltaloom.formats.safetensors_file import INDEX_FILE, SINGLE_FILE, shard_names
+from deltaloom.formats.sidecar import USUAL_TAGS, choose_sidecar
 
 ANSWER_SECONDS = 5.0
 
-_DEFAULT_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "BF16", "F16", "F32")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
 _SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _SMALL_FILES = (
@@ -62,7 +65,7 @@ def _model_in(snapshot: Path, tag: str | None) -> Path | None:
 def _choose_gguf(files: Collection[str], tag: str | None) -> str | None:
     """The file whose name ends in the tag. The shortest wins, so Q4_K_M is not taken to mean UD-Q4_K_M."""
     models = sorted(_gguf_models(files), key=lambda name: (bool(_SPLIT.search(name)), len(name), name))
-    for wanted in [tag] if tag else _DEFAULT_TAGS:
+    for wanted in [tag] if tag else USUAL_TAGS:
         ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
         for name in models:
             if ending.search(_SPLIT.sub("", name)):
@@ -132,7 +135,21 @@ def _download_gguf(repo: str, tag: str | None, files: Collection[str], cache: Pa
         raise ModelError(f"{repo} has neither a GGUF file nor a safetensors model")
     if _SPLIT.search(name):
         raise ModelError(f"{repo} has {name} only in parts, and split GGUF files are not supported")
-    return _download_file(repo, name, cache)
+    model = _download_file(repo, name, cache)
+    if (sidecar := choose_sidecar(name, files)) and not read_network(read_gguf(model))[0].mtp:
+        _download_sidecar(repo, sidecar, cache)
+    return model
+
+
+def _download_sidecar(repo: str, name: str, cache: Path) -> None:
+    import httpx2
+
+    try:
+        _download_file(repo, name, cache)
+    except (httpx2.HTTPError, OSError, ValueError, ModelError) as error:
+        logging.getLogger(__name__).warning(
+            "the model runs without its MTP head until `hf download %s %s` fetches it: %s", repo, name, error
+        )
 
 
 def _download_file(repo: str, name: str, cache: Path) -> Path:

@@ -1,0 +1,48 @@
+"""Which `mtp-*.gguf` file holds the MTP head of a GGUF model, going by their names."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+# The tags that we can run, in the order in which one is chosen unasked.
+USUAL_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "BF16", "F16", "F32")
+
+_PREFIX = "mtp-"
+_SUBFOLDER = "MTP"
+_NAME = re.compile(r"(.*?)(?:[-._](?:UD-)?(I?Q[0-9]\w*|B?F16|F32))?\.gguf", re.IGNORECASE | re.DOTALL)
+_SIZE = re.compile(r"-a?[0-9.]+[kmbt](?=-|$)")
+
+
+def choose_sidecar(model: str, files: Collection[str]) -> str | None:
+    """The one of `files` that is named after the model, and lies beside it or in `MTP` there.
+
+    Where the head comes in several types, the model's own wins, and then the usual ones in their order.
+    """
+    folder = PurePosixPath(model).parent
+    paths = {PurePosixPath(file) for file in files if file.endswith(".gguf")}
+    sidecars = {path for path in paths if path.name.startswith(_PREFIX)}
+    name, tag = _split(PurePosixPath(model).name)
+    # llama.cpp's converter leaves the size out of a sidecar's name, which is then plain only if one size is here.
+    family = _SIZE.sub("", name)
+    neighbours = {_split(path.name)[0] for path in paths - sidecars if path.parent == folder}
+    alone = all(_SIZE.sub("", other) != family for other in neighbours - {name})
+    near = [path for path in sorted(sidecars) if path.parent in (folder / _SUBFOLDER, folder)]
+    named = {_split(path.name.removeprefix(_PREFIX)): str(path) for path in near}
+    for stem in [name, family] if alone else [name]:
+        for wanted in (tag, *USUAL_TAGS, ""):
+            if found := named.get((stem, wanted)):
+                return found
+    return None
+
+
+def find_sidecar(model: Path) -> Path | None:
+    folder = model.parent
+    files = [*folder.glob("*.gguf"), *folder.glob(f"{_SUBFOLDER}/*.gguf")]
+    chosen = choose_sidecar(model.name, [file.relative_to(folder).as_posix() for file in files])
+    return folder / chosen if chosen else None
+
+
+def _split(file: str) -> tuple[str, str]:
+    """The model's name in lower case, and the type's tag, if any, in upper."""
+    parts = _NAME.fullmatch(file)
+    return (parts[1].lower(), (parts[2] or "").upper()) if parts else (file.lower(), "")

@@ -35,6 +35,9 @@ class Handler(BaseHTTPRequestHandler):
             print(json.dumps(body), file=requests)
         message = {"role": "assistant", "content": f"the peer's reply to {len(body.get('messages', []))} messages"}
         answer = {"usage": {"prompt_tokens": 7}, "timings": {"prompt_n": 5}, "choices": [{"message": message}]}
+        if "--spec-draft-n-max" in sys.argv:
+            depth = int(sys.argv[sys.argv.index("--spec-draft-n-max") + 1])
+            answer["timings"] |= {"draft_n": 10, "draft_n_accepted": 3 - depth}
         self.send_response(503 if self.health else 200)
         self.end_headers()
         self.wfile.write(json.dumps({**answer, "tokens_predicted": body.get("n_predict")}).encode())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 RATE = "tokens/s"
+RATIO = "x"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Reading:
     @property
     def ratio(self) -> float | None:
         """Above 1 where we do better."""
-        if self.peer is None:
+        if not (self.peer and self.ours):
             return None
         return self.peer / self.ours if self.lower_is_better else self.ours / self.peer
 

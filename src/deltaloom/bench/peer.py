@@ -35,6 +35,15 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Completion:
+    """How many tokens were generated and drafted, and how many of the drafts were accepted."""
+
+    tokens: int
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True)
 class Server:
     child: Child
     port: int
@@ -48,9 +57,10 @@ class Server:
             raise self.child.failure(f"gave no answer to {path}: {error}") from None
         raise self.child.failure(f"answered {path} with status {status}: {answer[:200]}")
 
-    def complete(self, prompt: list[int], new_tokens: int) -> int:
-        """How many tokens it generated."""
-        return int(self.post("/completion", {"prompt": prompt, "n_predict": new_tokens, **_GREEDY})["tokens_predicted"])
+    def complete(self, prompt: list[int], new_tokens: int) -> Completion:
+        answer = self.post("/completion", {"prompt": prompt, "n_predict": new_tokens, **_GREEDY})
+        timings = answer["timings"]
+        return Completion(answer["tokens_predicted"], timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
 
     def chat(self, messages: list[Message], new_tokens: int) -> Turn:
         body = {"messages": messages, "max_tokens": new_tokens, **_GREEDY, **_NO_THINKING}
@@ -76,9 +86,10 @@ class Server:
 class Peer:
     """The programs in `folder`, on the CPU alone, with flash attention on and KV like ours, else at their defaults."""
 
-    def __init__(self, folder: Path, model: Path, threads: int, kv: Kv = "f16") -> None:
+    def __init__(self, folder: Path, model: Path, threads: int, kv: Kv = "f16", sidecar: Path | None = None) -> None:
         self._bench, self._server = _find(folder, "llama-bench"), _find(folder, "llama-server")
         self._flags = ["-m", model, "-t", threads, "-fa", "on", "-dev", "none"]
+        self._mtp_flags = ["--spec-type", "draft-mtp", *(["--spec-draft-model", sidecar] if sidecar else [])]
         if kv == "q8":
             self._flags += ["-ctk", "q8_0", "-ctv", "q8_0"]
         with spawn("llama-server", [self._server, "--version"], piped=False) as child:
@@ -99,9 +110,11 @@ class Peer:
         return self._rate("-p", 0, "-n", tokens, "-d", depth)
 
     @contextmanager
-    def serve(self, context: int, slots: int | None = None) -> Iterator[Server]:
+    def serve(self, context: int, slots: int | None = None, draft_depth: int = 0) -> Iterator[Server]:
+        """With a `draft_depth`, the MTP head drafts up to that many tokens a step."""
         port, sizes = _free_port(), ["-c", context, *(["-np", slots] if slots else [])]
-        command = [self._server, *self._flags, *sizes, "--host", HOST, "--port", port]
+        drafts = [*self._mtp_flags, "--spec-draft-n-max", draft_depth] if draft_depth else []
+        command = [self._server, *self._flags, *sizes, *drafts, "--host", HOST, "--port", port]
         with spawn("llama-server", command, piped=False) as child:
             server = Server(child, port)
             server.wait_until_ready()

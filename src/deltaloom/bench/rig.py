@@ -12,7 +12,7 @@ from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.locate import locate
 from deltaloom.formats.tokenizer import Tokenizer
 from deltaloom.llm import LLM
-from deltaloom.options import EngineOptions, GenerationOptions, check_options
+from deltaloom.options import Drafter, EngineOptions, GenerationOptions, check_options
 
 Loader = Callable[[str, EngineOptions], LLM]
 
@@ -46,26 +46,29 @@ class Rig:
         self.kv = options.get("kv") or "f16"
         self.cache_dir = Path(folder) if (folder := options.get("cache_dir")) else None
         self.has_template = bool(options.get("chat_template") or self.checkpoint.chat_template)
-        self.peer = Peer(against, self.path, self.threads, self.kv) if against else None
+        self.peer = Peer(against, self.path, self.threads, self.kv, self.checkpoint.sidecar) if against else None
         self.random = random.Random()
         self._given = options.copy()
         self._given.pop("cache_dir", None)  # Only the workload that is about the disk may read or fill it.
+        self._draft, self.drafter = self._given.pop("draft", None), self._given.pop("drafter", None)
         self._loader = loader
 
     def options(self, context: int, slots: int = 1) -> EngineOptions:
-        """The user's options, with this context and these slots where they set none."""
-        return {"slots": slots, "context": context, **self._given, "threads": self.threads}
+        """The user's options, with this context and these slots where they set none, and with drafting off."""
+        return {"slots": slots, "context": context, **self._given, "threads": self.threads, "draft": "off"}
 
-    def load(self, context: int, slots: int = 1, cache_dir: str | None = None) -> LLM:
-        return self._loader(str(self.path), {**self.options(context, slots), "cache_dir": cache_dir})
+    def load(self, context: int, slots: int = 1, cache_dir: str | None = None, drafter: Drafter | None = None) -> LLM:
+        """With a `drafter`, it drafts as deep as the user's options say."""
+        drafts: EngineOptions = {"draft": self._draft, "drafter": drafter} if drafter else {}
+        return self._loader(str(self.path), {**self.options(context, slots), **drafts, "cache_dir": cache_dir})
 
     def fresh_tokens(self, count: int) -> list[int]:
         return self.random.choices(range(self.checkpoint.spec.vocab), k=count)
 
     def fresh_text(self, tokens: int) -> str:
-        token_ids = self._tokenizer.encode(" ".join(self.random.choices(WORDS, k=tokens)))
-        return self._tokenizer.decode(token_ids[:tokens])
+        token_ids = self.tokenizer.encode(" ".join(self.random.choices(WORDS, k=tokens)))
+        return self.tokenizer.decode(token_ids[:tokens])
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         return self.checkpoint.load_tokenizer()

@@ -4,7 +4,7 @@ import platform
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,15 +24,18 @@ class Report:
     threads: int
     peer_build: str | None
     workloads: dict[str, list[Figure]]
+    skipped: dict[str, str] = field(default_factory=dict)  # The reason for each.
 
 
 def run_workloads(rig: Rig, names: Sequence[str], rounds: int, tell: Callable[[str], object]) -> Report:
-    """`tell` gets a line before each round. No workload starts unless all of them can run."""
+    """`tell` gets a line before each round. No workload starts unless all of them can run, or lack only a head."""
     for name in names:
         _check(rig, name)
-    figures = {name: _run(rig, name, rounds, tell) for name in dict.fromkeys(names)}
+    headless = [name for name in names if rig.drafter in WORKLOADS[name].mtp_with and not rig.checkpoint.spec.mtp]
+    skipped = dict.fromkeys(headless, f"{rig.name} has no MTP head")
+    figures = {name: _run(rig, name, rounds, tell) for name in dict.fromkeys(names) if name not in skipped}
     peer_build = rig.peer.build if rig.peer else None
-    return Report(rig.name, version("deltaloom"), _cpu_name(), rig.threads, peer_build, figures)
+    return Report(rig.name, version("deltaloom"), _cpu_name(), rig.threads, peer_build, figures, skipped)
 
 
 def _check(rig: Rig, name: str) -> None:

@@ -23,7 +23,8 @@ WORKLOAD_HELP = (
     "prefill, decode and start by default. On request: long (a prompt of 8,192 tokens, and decode after it), memory "
     "(the peak with that context full), busy (decode beside another busy process), streams (8 at once), conversation, "
     "cached (a long prompt again, from memory and from disk) and pause (in a stream, as a long prompt arrives). "
-    "Repeatable."
+    "Only these draft, each against plain decoding: drafting (with the MTP head, unless --drafter says otherwise), "
+    "editing (a passage repeated with small edits), drafting-streams and drafting-prefill. Repeatable."
 )
 ADVANTAGE_NOTE = "Medians. The advantage is the median of each round's ratio, and above 1 where deltaloom does better."
 
@@ -63,17 +64,18 @@ def format_report(report: "Report") -> str:
         f"{{:{side}{width}}}" for side, width in zip("<<<>>>>" if compared else "<<<>", widths, strict=False)
     )
     heading = f"{report.model} | {report.cpu} | threads: {report.threads} | deltaloom {report.version}"
-    table = "\n".join(layout.format(*row).rstrip() for row in rows)
+    lines = [layout.format(*row).rstrip() for row in rows] if report.workloads else []
+    table = "\n".join(lines + [f"{name} was skipped: {reason}" for name, reason in report.skipped.items()])
     if compared:
         return f"{heading}\nllama.cpp {report.peer_build}\n\n{table}\n\n{ADVANTAGE_NOTE}"
     return f"{heading}\n\n{table}"
 
 
 def _cells(figure: "Figure") -> list[str]:
-    digits = {"s": 2, "MiB": 0}.get(figure.unit, 1)
+    digits = {"s": 2, "x": 2, "MiB": 0}.get(figure.unit, 1)
     cells = [figure.name, figure.unit, f"{figure.ours:,.{digits}f}"]
     if not (ratios := [each.ratio for each in figure.rounds if each.ratio is not None]):
-        return [*cells, "", "", ""]
+        return [*cells, "" if figure.peer is None else f"{figure.peer:,.{digits}f}", "", ""]
     spread = f"{min(ratios):.2f}-{max(ratios):.2f}" if len(ratios) > 1 else ""
     return [*cells, f"{figure.peer:,.{digits}f}", f"{figure.ratio:.2f}x", spread]
 

@@ -6,21 +6,27 @@ and the peer straight after, so that both meet the machine in the same mood.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
 from deltaloom.bench.figures import Rounds
 from deltaloom.bench.rig import Rig
-from deltaloom.bench.workloads import batching, reuse, single, startup
+from deltaloom.bench.workloads import batching, drafting, reuse, single, startup
+from deltaloom.options import Drafter
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`context` and `slots` are the least that it needs. One that is `steady` never varies, so it gets one round."""
+    """`context` and `slots` are the least that it needs. One that is `steady` never varies, so it gets one round.
+
+    `mtp_with` holds the values of the user's `drafter`, None among them, with which it needs the model's MTP head.
+    """
 
     rounds: Callable[[Rig], Rounds]
     context: int
     slots: int = 1
     steady: bool = False
     chat: bool = False
+    mtp_with: tuple[Drafter | None, ...] = ()
 
 
 WORKLOADS = {
@@ -34,4 +40,8 @@ WORKLOADS = {
     "pause": Workload(batching.pause, single.LONG_CONTEXT, slots=2),
     "conversation": Workload(reuse.conversation, reuse.CONVERSATION_CONTEXT, chat=True),
     "cached": Workload(reuse.cached, single.LONG_CONTEXT),
+    "drafting": Workload(drafting.drafting, drafting.DRAFT_CONTEXT, mtp_with=(None, "mtp")),
+    "editing": Workload(drafting.editing, drafting.EDIT_CONTEXT, chat=True, mtp_with=("mtp",)),
+    "drafting-streams": Workload(drafting.streams, batching.STREAM_CONTEXT, batching.STREAMS, mtp_with=("mtp",)),
+    "drafting-prefill": Workload(drafting.prefill, single.PROMPT + 1, mtp_with=(None, *get_args(Drafter))),
 }

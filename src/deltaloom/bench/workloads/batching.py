@@ -103,7 +103,7 @@ def _peer_rate(peer: Peer, warm_ups: list[list[int]], prompts: list[list[int]]) 
     with ThreadPoolExecutor(STREAMS) as pool, peer.serve(STREAMS * STREAM_CONTEXT, STREAMS) as server:
         list(pool.map(partial(server.complete, new_tokens=2), warm_ups))
         start = perf_counter()
-        tokens = sum(pool.map(partial(server.complete, new_tokens=STREAM_ANSWER), prompts))
+        tokens = sum(each.tokens for each in pool.map(partial(server.complete, new_tokens=STREAM_ANSWER), prompts))
         return tokens / (perf_counter() - start)
 
 

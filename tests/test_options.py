@@ -25,7 +25,7 @@ def test_values_become_plain_types_and_none_means_unset():
         ("frequency_penalty", [float("nan"), -1e38]),
         ("logit_bias", [[1], {"a": 1}, {-1: 1}, {1: float("inf")}]),
         ("seed", [1.5, "1"]),
-        ("max_tokens", [0, 2.0]),
+        ("max_tokens", [-1, 2.0]),
         ("stop", ["", ["a", ""], [1], 3]),
         ("ignore_eos", ["no"]),
         ("temprature", [1]),

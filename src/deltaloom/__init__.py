@@ -2,13 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from deltaloom.errors import CheckpointError, DeltaloomError, ModelError, OptionError, RequestError
+from deltaloom.errors import CheckpointError, ContextError, DeltaloomError, ModelError, OptionError, RequestError
 
 if TYPE_CHECKING:
     from deltaloom.engine.checkpoint import Checkpoint
     from deltaloom.llm import LLM
 
-__all__ = ["LLM", "Checkpoint", "CheckpointError", "DeltaloomError", "ModelError", "OptionError", "RequestError"]
+__all__ = [
+    "LLM",
+    "Checkpoint",
+    "CheckpointError",
+    "ContextError",
+    "DeltaloomError",
+    "ModelError",
+    "OptionError",
+    "RequestError",
+]
 
 
 def __getattr__(name: str) -> type:

@@ -17,6 +17,10 @@ class RequestError(DeltaloomError, ValueError):
     """A prompt, a message or a sampling setting cannot be used."""
 
 
+class ContextError(RequestError):
+    """A prompt does not fit the context."""
+
+
 class CheckpointError(DeltaloomError):
     """A saved sequence state is damaged, or belongs to other weights, numerics or another layout."""
 

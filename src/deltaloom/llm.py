@@ -4,10 +4,9 @@ import operator
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
@@ -15,21 +14,29 @@ from numpy.typing import NDArray
 
 from deltaloom.backends.load import load_program
 from deltaloom.backends.program import Progress, silent
-from deltaloom.chat.messages import Message, Tool
+from deltaloom.call import Call, receive
+from deltaloom.chat.messages import Message
 from deltaloom.chat.parser import ReplyParser
 from deltaloom.chat.reply import Piece, Reply, ReplyReader
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
 from deltaloom.engine.fingerprint import fingerprint
-from deltaloom.engine.policy import Outline
-from deltaloom.engine.request import Outcome, Request, check_prompt, check_tokens
+from deltaloom.engine.request import Outcome, Request, Status, check_prompt, check_tokens
 from deltaloom.engine.sizing import fit
 from deltaloom.errors import ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
-from deltaloom.options import EngineOptions, GenerationOptions, SamplingOptions, check_options
+from deltaloom.options import (
+    ChatOptions,
+    EngineOptions,
+    GenerationOptions,
+    SamplingOptions,
+    Settings,
+    check_options,
+    describe,
+)
 
 if TYPE_CHECKING:
-    from deltaloom.chat.prompt import Prompt, PromptEncoder
+    from deltaloom.chat.prompt import PromptEncoder
 
 Tokens = Sequence[int] | NDArray[np.integer]
 
@@ -102,11 +109,15 @@ class LLM:
         check_tokens(checked, self.vocab)
         return self._tokenizer.decode(checked)
 
-    def chat_tokens(
-        self, messages: Sequence[Message], *, think: bool | None = None, tools: Sequence[Tool] | None = None
-    ) -> list[int]:
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for, which may be part of a character."""
+        (checked,) = _integers([token])
+        check_tokens([checked], self.vocab)
+        return self._tokenizer.vocabulary.token_bytes(checked)
+
+    def chat_tokens(self, messages: Sequence[Message], **settings: Unpack[Settings]) -> list[int]:
         """The ids of the prompt that `chat` would use."""
-        return self._encoder.encode(messages, tools, think).token_ids
+        return self._encoder.encode(messages, _checked(settings)).token_ids
 
     def check_prompt(self, prompt: str | Tokens) -> None:
         """Raises the `RequestError` that `generate` would, for a prompt that is empty, too long or out of range."""
@@ -131,41 +142,33 @@ class LLM:
         if not isinstance(checkpoint, Checkpoint):
             raise RequestError(f"only a Checkpoint can be forked, not {type(checkpoint).__name__}")
         added = self._tokenizer.encode(more) if isinstance(more, str) else _integers(more)
-        return _whole(self._answer([*checkpoint.token_ids, *added], options, checkpoint=checkpoint))
+        return self._prepare_raw([*checkpoint.token_ids, *added], options, checkpoint).reply()
 
     def generate(self, prompt: str | Tokens, **options: Unpack[GenerationOptions]) -> Reply:
         """Continues a raw prompt. All of the output is text."""
-        return _whole(self._answer(self._token_ids(prompt), options))
+        return self._prepare_raw(self._token_ids(prompt), options).reply()
 
-    def chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        think: bool | None = None,
-        tools: Sequence[Tool] | None = None,
-        **options: Unpack[GenerationOptions],
-    ) -> Reply:
-        """The assistant's next turn. `think=None` leaves thinking to the model's template."""
-        return _whole(self._answer(self._encoder.encode(messages, tools, think), options))
+    def chat(self, messages: Sequence[Message], **settings: Unpack[Settings]) -> Reply:
+        """The assistant's next turn."""
+        return self._prepare_chat(messages, settings).reply()
 
     def stream(
-        self,
-        prompt: str | Tokens | Sequence[Message],
-        *,
-        think: bool | None = None,
-        tools: Sequence[Tool] | None = None,
-        **options: Unpack[GenerationOptions],
+        self, prompt: str | Tokens | Sequence[Message], **settings: Unpack[Settings]
     ) -> Generator[Piece, None, None]:
         """`generate` for a prompt or `chat` for messages, as a piece for each token and a last one with the reply.
 
         Work starts when the first piece is asked for. Closing or dropping the generator cancels it.
         """
+        return self.prepare(prompt, **settings).pieces()
+
+    def prepare(self, prompt: str | Tokens | Sequence[Message], **settings: Unpack[Settings]) -> Call:
+        """Does all that can refuse a request, on this thread, and runs nothing."""
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            messages = cast(Sequence[Message], prompt)
-            return self._answer(self._encoder.encode(messages, tools, think), options, streamed=True)
-        if think is not None or tools:
-            raise RequestError("think and tools need messages, not a raw prompt")
-        return self._answer(self._token_ids(prompt), options, streamed=True)
+            return self._prepare_chat(cast(Sequence[Message], prompt), settings)
+        return self._prepare_raw(self._token_ids(prompt), settings)
+
+    def status(self) -> Status:
+        return self._engine.status()
 
     @cached_property
     def _encoder(self) -> "PromptEncoder":
@@ -179,73 +182,52 @@ class LLM:
     def _token_ids(self, prompt: str | Iterable[Any]) -> list[int]:
         return self.tokenize(prompt) if isinstance(prompt, str) else _integers(prompt)
 
+    def _prepare_chat(self, messages: Sequence[Message], settings: Settings) -> Call:
+        given = _checked(settings)
+        prompt = self._encoder.encode(messages, given)
+        parser = ReplyParser(prompt.thinking, prompt.schemas, one_call=given.get("parallel_tool_calls") is False)
+        return self._call(prompt.token_ids, given, parser, outline=prompt.outline)
+
+    def _prepare_raw(
+        self, token_ids: list[int], settings: GenerationOptions, checkpoint: Checkpoint | None = None
+    ) -> Call:
+        given = _checked(settings)
+        if for_chat := given.keys() & describe(ChatOptions).keys():
+            raise RequestError(f"settings such as {min(for_chat)} need messages, not a raw prompt")
+        return self._call(token_ids, given, None, checkpoint=checkpoint)
+
+    def _call(self, token_ids: list[int], given: Settings, parser: ReplyParser | None, **task: Any) -> Call:
+        sampling = self.sampling | {name: value for name, value in given.items() if name in describe(SamplingOptions)}
+        request = Request(
+            token_ids,
+            on_finish=lambda _: None,
+            max_tokens=given.get("max_tokens"),
+            sampling=cast(SamplingOptions, sampling),
+            logprobs=given.get("logprobs"),
+            score_prompt=bool(given.get("score_prompt")),
+            **task,
+        )
+        self._engine.check(request)
+        stop_tokens = () if given.get("ignore_eos") else self._tokenizer.stop_tokens
+        return Call(request, ReplyReader(self._tokenizer, stop_tokens, given.get("stop") or (), parser), self._submit)
+
+    def _submit(self, request: Request) -> None:
+        """A call holds this method, and so keeps the model from being collected."""
+        self._engine.submit(request)
+
     def _complete(self, token_ids: list[int], **task: Any) -> Outcome:
         """Runs a request that generates nothing."""
         events: SimpleQueue[Outcome | Exception] = SimpleQueue()
-        (outcome,) = self._events(Request(token_ids, events.put, max_tokens=0, **task), events)
-        assert isinstance(outcome, Outcome)
-        return outcome
-
-    def _answer(
-        self,
-        prompt: "list[int] | Prompt",
-        options: GenerationOptions,
-        *,
-        streamed: bool = False,
-        checkpoint: Checkpoint | None = None,
-    ) -> Generator[Piece, None, None]:
-        """Checks the request now, and runs it when iterated. Unless `streamed`, the caller sleeps until the end."""
-        if isinstance(prompt, list):
-            token_ids, outline, parser = prompt, Outline(), None
-        else:
-            token_ids, outline, parser = prompt.token_ids, prompt.outline, ReplyParser(prompt.thinking, prompt.schemas)
-        given = check_options(GenerationOptions, options, RequestError)
-        stop_tokens = () if given.pop("ignore_eos", False) else self._tokenizer.stop_tokens
-        reader = ReplyReader(self._tokenizer, stop_tokens, given.pop("stop", ()), parser)
-        events: SimpleQueue[Piece | Outcome | Exception] = SimpleQueue()
-
-        def on_token(token: int, _: object) -> bool:
-            piece = reader.push(token)
-            if streamed:
-                events.put(piece)
-            return reader.stopped
-
-        max_tokens = given.pop("max_tokens", None)
-        sampling = cast(SamplingOptions, self.sampling | given)
-        request = Request(token_ids, events.put, on_token, max_tokens, sampling, outline=outline, checkpoint=checkpoint)
-        self._engine.check(request)
-        return _pieces(self._events(request, events), reader)
-
-    def _events(self, request: Request, events: SimpleQueue[Any]) -> Generator[Piece | Outcome, None, None]:
-        """Yields a request's pieces, then its outcome. However the caller leaves, the request's slot is freed."""
+        request = Request(token_ids, events.put, max_tokens=0, **task)
         try:
-            self._engine.submit(request)
-            while isinstance(event := _next_event(events), Piece):
-                yield event
-            if isinstance(event, Exception):
-                raise event
-            yield event
+            self._submit(request)
+            return receive(events)
         finally:
             request.cancel()
 
 
-def _pieces(events: Generator[Piece | Outcome, None, None], reader: ReplyReader) -> Generator[Piece, None, None]:
-    with closing(events):
-        for event in events:
-            yield event if isinstance(event, Piece) else reader.finish(event)
-
-
-def _next_event(events: SimpleQueue[Any]) -> Any:
-    """Wakes now and then: an endless wait misses a Ctrl-C that comes just before it, and on Windows any."""
-    while True:
-        with suppress(Empty):
-            return events.get(timeout=0.2)
-
-
-def _whole(pieces: Iterable[Piece]) -> Reply:
-    (last,) = pieces
-    assert last.reply
-    return last.reply
+def _checked(settings: Mapping[str, Any]) -> Settings:
+    return cast(Settings, check_options(Settings, settings, RequestError))
 
 
 def _integers(token_ids: Iterable[Any]) -> list[int]:

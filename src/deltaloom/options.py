@@ -20,6 +20,7 @@ Device = Literal["auto", "cpu", "reference"]
 Quant = Literal["q8", "q6", "q4"]
 Kv = Literal["f16", "q8"]
 Drafter = Literal["auto", "mtp", "lookup"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MOST_DRAFTS = 16
 
@@ -34,7 +35,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?) ?(?:([KMGT])(?:i?B)?|B?)", re.ASCII | 
 class Option:
     """An option's help line and, for a number, its range. A `size` is a number of bytes, or text such as 6G.
 
-    An option with `words` takes one of them, or a whole number.
+    An option with `words` takes one of them, or a whole number. A `nested` value is checked by the code that reads it.
     """
 
     help: str
@@ -42,6 +43,7 @@ class Option:
     high: float | None = None
     size: bool = False
     words: tuple[str, ...] = ()
+    nested: bool = False
 
 
 class EngineOptions(TypedDict, total=False):
@@ -91,9 +93,35 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class GenerationOptions(SamplingOptions, total=False):
-    max_tokens: Annotated[int | None, Option("The most tokens to generate. Default: until the context is full.", 1)]
+    max_tokens: Annotated[int | None, Option("The most tokens to generate. Default: until the context is full.", 0)]
     stop: Annotated[Sequence[str] | str | None, Option("End the answer before this text. Repeatable.")]
     ignore_eos: Annotated[bool | None, Option("Go on past the model's end-of-turn token.")]
+    json_schema: Annotated[
+        str | Mapping[str, Any] | None, Option("Answer in JSON that fits this JSON schema.", nested=True)
+    ]
+    regex: Annotated[str | None, Option("Answer with text that this regular expression matches in full.")]
+    logprobs: Annotated[int | None, Option("Score each token, and this many of the best alternatives.", 0, 20)]
+    score_prompt: Annotated[bool | None, Option("Score the prompt's tokens too.")]
+
+
+class ThinkingOptions(TypedDict, total=False):
+    effort: Annotated[Effort | None, Option("How hard to reason; none turns reasoning off.")]
+    thinking_budget: Annotated[int | None, Option("End the reasoning after this many tokens.", 0)]
+
+
+class ChatOptions(ThinkingOptions, total=False):
+    think: Annotated[bool | None, Option("Reason before answering. Default: the template's choice.")]
+    tools: Annotated[Sequence[Mapping[str, Any]] | None, Option("Functions that the model may call.", nested=True)]
+    tool_choice: Annotated[
+        str | Mapping[str, Any] | None, Option('auto, none, required, or {"name": ...}. Default: auto.', nested=True)
+    ]
+    parallel_tool_calls: Annotated[bool | None, Option("False ends the answer at its first call.")]
+    template_kwargs: Annotated[Mapping[str, Any] | None, Option("More variables for the template.", nested=True)]
+    continue_final: Annotated[bool | None, Option("Go on with the last message, which is the assistant's.")]
+
+
+class Settings(GenerationOptions, ChatOptions, total=False):
+    """All that one request can set."""
 
 
 @cache
@@ -126,6 +154,8 @@ def size_text(nbytes: int, *, up: bool = True) -> str:
 
 def _convert(value: Any, kind: Any, option: Option) -> Any:
     origin = get_origin(kind)
+    if option.nested:
+        return value
     if option.size:
         return _size(value)
     if option.words:
@@ -136,6 +166,8 @@ def _convert(value: Any, kind: Any, option: Option) -> Any:
         _require(isinstance(value, str) and value in get_args(kind), f"one of {', '.join(get_args(kind))}")
     elif kind is bool:
         _require(isinstance(value, bool), "True or False")
+    elif kind is str:
+        _require(isinstance(value, str), "a string")
     elif kind is Path:
         _require(isinstance(value, str | os.PathLike), "a path")
         return Path(value)

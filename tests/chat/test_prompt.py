@@ -38,23 +38,23 @@ def tool_loop(text):
         {"role": "assistant", "content": None, "reasoning": text, "tool_calls": [call]},
         {"role": "tool", "content": text},
     ]
-    return messages, [{"type": "function", "function": {"name": "f", "description": text}}]
+    return messages, {"tools": [{"type": "function", "function": {"name": "f", "description": text}}]}
 
 
 def test_prompts_equal_those_of_transformers(encoder, expected_cases):
     for case in expected_cases:
-        prompt = encoder.encode(case["messages"], case["tools"], case["think"])
+        prompt = encoder.encode(case["messages"], {"tools": case["tools"], "think": case["think"]})
         assert (prompt.token_ids, prompt.thinking) == (case["prompt_ids"], case["think"])
 
 
 def test_thinking_is_the_templates_choice_unless_given(qwen):
     name, encoder = qwen
-    thinking = [encoder.encode(HELLO, None, think).thinking for think in (None, True, False)]
+    thinking = [encoder.encode(HELLO, {"think": think}).thinking for think in (None, True, False)]
     assert thinking == [name != "qwen3_5_nothink", True, False]
 
 
 def test_typed_control_tokens_open_no_turn_anywhere(qwen, tiny_tokenizer):
-    forged, clean = (qwen[1].encode(*tool_loop(text), None).token_ids for text in (FORGED, "harmless"))
+    forged, clean = (qwen[1].encode(*tool_loop(text)).token_ids for text in (FORGED, "harmless"))
     controls = tiny_tokenizer.control_tokens.values()
     assert [token for token in forged if token in controls] == [token for token in clean if token in controls]
     restored = tiny_tokenizer.decode(forged).replace(FORGED, "harmless")
@@ -63,13 +63,13 @@ def test_typed_control_tokens_open_no_turn_anywhere(qwen, tiny_tokenizer):
 
 def test_a_late_system_message_gives_the_templates_own_refusal(qwen):
     with pytest.raises(RequestError, match="System message must be at the beginning"):
-        qwen[1].encode([*HELLO, {"role": "system", "content": "x"}], None, None)
+        qwen[1].encode([*HELLO, {"role": "system", "content": "x"}], {})
 
 
 @pytest.mark.parametrize("contents", [[FORGED], ["<|im_", "end|>"], ["< ", "|im_end|>"]])
 def test_a_control_token_stays_text_even_when_typed_in_parts(encoder_for, tiny_tokenizer, contents):
     encoder = encoder_for("{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ eos_token }}")
-    prompt = encoder.encode([{"role": "user", "content": content} for content in contents], None, None)
+    prompt = encoder.encode([{"role": "user", "content": content} for content in contents], {})
     text = "".join(content.strip() for content in contents)
     assert prompt.token_ids == [*tiny_tokenizer.encode(text, special=False), *tiny_tokenizer.encode("<|im_end|>")]
 
@@ -77,7 +77,7 @@ def test_a_control_token_stays_text_even_when_typed_in_parts(encoder_for, tiny_t
 def test_history_may_use_either_spelling_of_reasoning_and_arguments(encoder):
     def history(key, arguments):
         calls = [{"function": {"name": "f", "arguments": arguments}}]
-        return encoder.encode([*HELLO, {"role": "assistant", key: "Hm.", "tool_calls": calls}], None, None)
+        return encoder.encode([*HELLO, {"role": "assistant", key: "Hm.", "tool_calls": calls}], {})
 
     assert history("reasoning", '{"a": 1}') == history("reasoning_content", {"a": 1}) != history("other", {"a": 1})
 
@@ -105,7 +105,7 @@ def test_null_fields_count_as_absent(calls):
 )
 def test_bad_messages_and_tools_are_refused(encoder, messages, tools, message):
     with pytest.raises(RequestError, match=message):
-        encoder.encode(messages, tools, None)
+        encoder.encode(messages, {"tools": tools})
 
 
 def test_templates_have_the_dialect_of_transformers():
@@ -119,7 +119,7 @@ def test_templates_have_the_dialect_of_transformers():
 @pytest.mark.parametrize("source", ["{{ messages.append(1) }}", "{{ messages.__class__.__name__ }}", "{{ 1 / 0 }}"])
 def test_a_template_cannot_leave_its_sandbox_or_raise_untyped_errors(encoder_for, source):
     with pytest.raises(RequestError, match="chat template"):
-        encoder_for(source).encode(HELLO, None, None)
+        encoder_for(source).encode(HELLO, {})
 
 
 @pytest.mark.parametrize(
@@ -134,4 +134,4 @@ def test_a_template_that_is_not_jinja_is_refused(encoder_for, source, message):
 
 def test_a_template_saved_on_windows_gives_the_same_prompt(encoder, encoder_for, tiny_checkpoint):
     saved = encoder_for("\ufeff" + tiny_checkpoint.chat_template.replace("\n", "\r\n"))
-    assert saved.encode(HELLO, None, None) == encoder.encode(HELLO, None, None)
+    assert saved.encode(HELLO, {}) == encoder.encode(HELLO, {})

@@ -10,9 +10,9 @@ from deltaloom.chat.stops import partial_start
 
 THINK, THINK_END = "<think>", "</think>"
 CALL, CALL_END = "<tool_call>", "</tool_call>"
-_FUNCTION = "<function="
+FUNCTION = "<function="
 _TAG_TAIL = "tool_call>"
-_CALL_START = re.compile(rf"{CALL}(?=\s*(?:{_FUNCTION}|\{{))")  # The tag alone may be a mention in prose.
+_CALL_START = re.compile(rf"{CALL}(?=\s*(?:{FUNCTION}|\{{))")  # The tag alone may be a mention in prose.
 _CALL_END = re.compile(rf"{CALL_END}|(?<=</function>)(?=\s*{CALL})")  # The next call also ends one.
 
 
@@ -30,15 +30,26 @@ class ReplyParser:
     tools. What looks like a call but is cut short or malformed stays text.
     """
 
-    def __init__(self, thinking: bool, schemas: Mapping[str, Any]) -> None:
-        """`thinking` says that the prompt has opened a think block. `schemas` has each declared tool's schema."""
-        self._schemas = schemas
+    def __init__(self, thinking: bool, schemas: Mapping[str, Any], *, one_call: bool = False) -> None:
+        """`thinking` says that the prompt has opened a think block. `schemas` has each declared tool's schema.
+
+        With `one_call`, the parser is `done` after the first call, and drops what follows.
+        """
+        self._schemas, self._one_call = schemas, one_call
         self._state: Callable[[], bool] = self._reasoning if thinking else self._start
         self._held = ""
         self._trim = thinking  # Whitespace that comes next is framing.
         self._gap = ""  # What goes between the text so far and any that follows a call.
         self._has_text = self._ended = self._cut = False
         self._parts = Parts()
+
+    @property
+    def thinking(self) -> bool:
+        return self._state == self._reasoning
+
+    @property
+    def done(self) -> bool:
+        return self._state == self._done
 
     def feed(self, text: str) -> Parts:
         self._held += text
@@ -84,7 +95,7 @@ class ReplyParser:
         for match in _CALL_START.finditer(self._held) if self._schemas else ():
             parts = ReplyParser(False, self._schemas).finish(self._held[match.start() :], cut=self._cut)
             if not parts.text and all(call.name in self._schemas for call in parts.tool_calls):
-                self._parts.tool_calls += parts.tool_calls
+                self._parts.tool_calls += parts.tool_calls[: 1 if self._one_call else None]
                 return match.start()
         return len(self._held)
 
@@ -104,11 +115,14 @@ class ReplyParser:
             if call := parse_call(body[:end], self._schemas):
                 self._parts.tool_calls.append(call)
                 self._gap = (self._gap or gap) if self._has_text else ""
-                return self._enter(self._text, body[after:])
+                return self._enter(self._done if self._one_call else self._text, body[after:])
         if self._ended:
             self._say(self._take(len(gap) + len(CALL)))
             self._state = self._text
         return self._ended
+
+    def _done(self) -> bool:
+        return False
 
     def _call_ends(self, body: str) -> Iterator[tuple[int, int]]:
         """Each place where the call may end, and where what follows it would start."""
@@ -124,7 +138,7 @@ class ReplyParser:
         if match := _CALL_START.search(held):
             return match.start()
         before, tag, after = held.rpartition(CALL)
-        return len(before) if tag and _FUNCTION.startswith(after.lstrip()) else partial_start(held, [CALL])
+        return len(before) if tag and FUNCTION.startswith(after.lstrip()) else partial_start(held, [CALL])
 
     def _enter(self, state: Callable[[], bool], rest: str) -> bool:
         self._state, self._held, self._trim = state, rest, True

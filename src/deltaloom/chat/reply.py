@@ -1,19 +1,24 @@
 """Tokens to a reply, piece by piece."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from deltaloom.chat.calls import ToolCall
 from deltaloom.chat.parser import Parts, ReplyParser
 from deltaloom.chat.stops import StopStrings
 from deltaloom.engine.request import Outcome, Timings, Usage
+from deltaloom.engine.scores import Score
 from deltaloom.formats.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`token_ids` is all that was generated, with the token that ended it. `text` has no stop token or stop string."""
+    """`token_ids` is all that was generated, with the token that ended it. `text` has no stop token or stop string.
+
+    The first `reasoning_tokens` of them are the think block, with its tags. With `logprobs`, each has one of `scores`.
+    With `score_prompt`, each token of the prompt but the first has one of `prompt_scores`.
+    """
 
     text: str
     reasoning: str
@@ -22,6 +27,10 @@ class Reply:
     finish_reason: Literal["stop", "length", "tool_calls", "cancelled"]
     usage: Usage
     timings: Timings
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -36,13 +45,18 @@ class Reply:
 
 @dataclass(frozen=True)
 class Piece:
-    """What a step adds to a reply. Its texts may be empty. The last piece has no tokens, and carries the whole."""
+    """What a step adds to a reply. Its texts may be empty. The last piece has no tokens, and carries the whole.
 
-    text: str
-    reasoning: str
-    tool_calls: list[ToolCall]
-    token_ids: list[int]
+    One with `progress` adds nothing: it tells how many of the prompt's tokens are computed, and how many there are.
+    """
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
     reply: Reply | None = None
+    scores: list[Score] = field(default_factory=list)
+    progress: tuple[int, int] | None = None
 
 
 class ReplyReader:
@@ -56,12 +70,24 @@ class ReplyReader:
         self._stops = StopStrings(stops)
         self._parser = parser
         self._parts: list[Parts] = []
+        self._scores: list[Score] = []
+        self._reasoning_tokens = 0
         self.stopped = False
 
-    def push(self, token: int) -> Piece:
+    def push(self, token: int, score: Score | None = None) -> Piece:
         text = "" if token in self._stop_tokens else self._stops.feed(self._decoder.push(token))
-        self.stopped = token in self._stop_tokens or self._stops.stopped
-        return self._piece(self._parser.feed(text) if self._parser else Parts(text=text), [token])
+        self.stopped = token in self._stop_tokens or self._stops.found is not None
+        if parser := self._parser:
+            was_thinking, parts = parser.thinking, parser.feed(text)
+            if was_thinking or parser.thinking:
+                self._reasoning_tokens = len(self._parts) + 1
+            self.stopped |= parser.done
+        else:
+            parts = Parts(text=text)
+        scores = [score] if score else []
+        self._parts.append(parts)
+        self._scores += scores
+        return Piece(parts.text, parts.reasoning, parts.tool_calls, [token], scores=scores)
 
     def finish(self, outcome: Outcome) -> Piece:
         text = self._stops.feed(self._decoder.flush()) + self._stops.flush()
@@ -77,9 +103,9 @@ class ReplyReader:
             "tool_calls" if calls and not cut else outcome.finish_reason,
             outcome.usage,
             outcome.timings,
+            self._stops.found,
+            self._reasoning_tokens,
+            self._scores,
+            outcome.prompt_scores,
         )
-        return Piece(last.text, last.reasoning, last.tool_calls, [], reply)
-
-    def _piece(self, parts: Parts, token_ids: list[int]) -> Piece:
-        self._parts.append(parts)
-        return Piece(parts.text, parts.reasoning, parts.tool_calls, token_ids)
+        return Piece(last.text, last.reasoning, last.tool_calls, reply=reply)

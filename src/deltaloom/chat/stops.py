@@ -15,17 +15,17 @@ class StopStrings:
             raise RequestError(f"there are {len(stops)} stop strings, and the limit is {MOST_STOPS}")
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
 
     def feed(self, text: str) -> str:
-        if self.stopped:
+        if self.found:
             return ""
         text = self._held + text
         # The one that ends first wins, since it would have been seen first had the text come a character at a time.
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            (_, start, self.found), self._held = min(found), ""
+            return text[:start]
         safe = partial_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

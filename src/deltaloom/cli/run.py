@@ -14,7 +14,7 @@ from deltaloom.cli.chat import Turns, converse
 from deltaloom.cli.loading import load_model
 from deltaloom.cli.terminal import AnswerPrinter, note, speed_line
 from deltaloom.errors import OptionError, RequestError
-from deltaloom.options import EngineOptions, GenerationOptions, check_options
+from deltaloom.options import EngineOptions, GenerationOptions, Settings, ThinkingOptions, check_options
 
 if TYPE_CHECKING:
     from deltaloom.chat.reply import Piece
@@ -39,6 +39,7 @@ def run(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     as_json: AsJson = False,
+    thinking: ThinkingOptions,
     generation: GenerationOptions,
     engine: EngineOptions,
 ) -> None:
@@ -46,9 +47,10 @@ def run(
 
     Sampling settings that are not given are the model's own.
     """
-    check_options(GenerationOptions, generation, RequestError)  # Before a load that may take minutes.
-    if raw and (system is not None or think is not None):
-        raise OptionError("--raw uses no chat template, so it cannot go with --system, --think or --no-think")
+    settings: Settings = {**generation, **thinking, "think": think}
+    check_options(Settings, settings, RequestError)  # Before a load that may take minutes.
+    if raw and (system is not None or think is not None or thinking):
+        raise OptionError("--raw uses no chat template, so it cannot go with --system or the options for thinking")
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = _read_pipe() if sys.stdin else ""
     if prompt is None and as_json:
@@ -63,12 +65,13 @@ def run(
 
     def check(llm: "LLM") -> None:
         text = prompt or "?"  # For a chat, this tries the template and the system message.
-        llm.check_prompt(text if raw else llm.chat_tokens([*opening, {"role": "user", "content": text}], think=think))
+        messages = [*opening, {"role": "user", "content": text}]
+        llm.check_prompt(text if raw else llm.chat_tokens(messages, **settings))
 
     with load_model(model, defaults | engine, check) as llm:
 
         def answer(turns: Turns) -> Generator["Piece", None, None]:
-            return llm.stream(turns[-1]["content"] if raw else [*opening, *turns], think=think, **generation)
+            return llm.stream(turns[-1]["content"] if raw else [*opening, *turns], **settings)
 
         if prompt is None:
             note(f"{llm.name} | context: {llm.context:,} tokens | threads: {llm.threads}")

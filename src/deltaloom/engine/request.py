@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.policy import Outline
 from deltaloom.engine.scores import Score
-from deltaloom.errors import RequestError
+from deltaloom.errors import ContextError, RequestError
 from deltaloom.options import SamplingOptions
 
 Reason = Literal["stop", "length", "cancelled"]
@@ -106,7 +106,7 @@ def check_prompt(prompt: Collection[int], context: int, vocab: int, room: int) -
         raise RequestError("the prompt is empty")
     if len(prompt) + room > context:
         fault = "is longer than" if len(prompt) > context else "leaves no room for an answer in"
-        raise RequestError(
+        raise ContextError(
             f"the prompt of {len(prompt)} tokens {fault} the context of {context}; shorten it or raise the context"
         )
     check_tokens(prompt, vocab)

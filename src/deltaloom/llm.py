@@ -185,8 +185,15 @@ class LLM:
     def _prepare_chat(self, messages: Sequence[Message], settings: Settings) -> Call:
         given = _checked(settings)
         prompt = self._encoder.encode(messages, given)
-        parser = ReplyParser(prompt.thinking, prompt.schemas, one_call=given.get("parallel_tool_calls") is False)
-        return self._call(prompt.token_ids, given, parser, outline=prompt.outline)
+        tools, formatted = prompt.tools, is_formatted(given)
+        if formatted and given.get("continue_final"):
+            raise RequestError("json_schema and regex shape a whole answer, so they cannot go with continue_final")
+        # The tools stay in the prompt, so that the cache still hits, but the model cannot start a call.
+        if given.get("tool_choice") == "none" and len(opener := self._tokenizer.encode(CALL)) == 1:
+            given["logit_bias"] = {**(given.get("logit_bias") or {}), opener[0]: -LARGEST_BIAS}
+        parser = ReplyParser(prompt.thinking, tools.schemas, several=tools.several, verbatim=formatted)
+        guide = self._guides.make(given, prompt.thinking, tools)
+        return self._call(prompt.token_ids, given, parser, guide=guide, outline=prompt.outline)
 
     def _prepare_raw(
         self, token_ids: list[int], settings: GenerationOptions, checkpoint: Checkpoint | None = None

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from deltaloom.chat.schemas import all_types, branches, child, type_name
+
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)", re.DOTALL)
 # A closing tag counts only before the next parameter or the end, so a value may quote one. Models also leave it out.
 _PARAMETER = re.compile(
     r"<parameter=([^>\n]+)>(.*?)(?:</parameter>\s*(?=<parameter=|\Z)|(?<=\n)(?=<parameter=)|\Z)", re.DOTALL
 )
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # How templates show such arguments to the model.
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ def parse_call(body: str, schemas: Mapping[str, Any]) -> ToolCall | None:
         return None
     name = function[1].strip()
     schema = schemas.get(name)
+    properties = [node.get("properties") for node in branches(schema, schema)]
     arguments = {}
     for key, value in _PARAMETER.findall(function[2].removesuffix("</function>")):
-        types = _types(_child(_child(schema, "properties"), key.strip()), schema)
+        types = all_types({"anyOf": [child(each, key.strip()) for each in properties]}, schema)
         arguments[key.strip()] = _typed(value.removeprefix("\n").removesuffix("\n"), types)
     return ToolCall(name, arguments)
 
@@ -57,38 +59,9 @@ def _typed(text: str, types: set[str]) -> Any:
         return text
     if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
         return int(value)
-    name = _TYPE_NAMES.get(type(value))
+    name = type_name(value)
     fits = name in types or (name == "integer" and "number" in types)
-    return value if name and (fits or not types) else text
-
-
-def _types(schema: object, root: object) -> set[str]:
-    """The names of the JSON types that a schema allows. References are followed within `root`."""
-    types: set[str] = set()
-    pending, seen = [schema], set()
-    while pending:
-        if not isinstance(node := pending.pop(), Mapping) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        declared = node.get("type")
-        types.update(name for name in [declared, *_items(declared)] if isinstance(name, str))
-        constants = [node["const"]] if "const" in node else _items(node.get("enum"))
-        types.update(_TYPE_NAMES.get(type(constant), "string") for constant in constants)
-        pending += (option for key in ("anyOf", "oneOf", "allOf") for option in _items(node.get(key)))
-        if isinstance(reference := node.get("$ref"), str):
-            target = root
-            for key in reference.split("/")[1:]:
-                target = _child(target, key)
-            pending.append(target)
-    return types
-
-
-def _child(node: object, key: str) -> object:
-    return node.get(key) if isinstance(node, Mapping) else None
-
-
-def _items(node: object) -> list[object]:
-    return list(node) if isinstance(node, list | tuple) else []
+    return value if name != "string" and (fits or not types) else text
 
 
 def _loads(text: str) -> Any:

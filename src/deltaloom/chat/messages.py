@@ -2,14 +2,25 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from deltaloom.errors import RequestError
+from deltaloom.options import ChatOptions
 
 Message = Mapping[str, Any]
-Tool = Mapping[str, Any]
 
 ROLES = "system", "developer", "user", "assistant", "tool"
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """`schemas` has the parameters of each tool that may be called, by its name. `xml` is the form of a call."""
+
+    schemas: Mapping[str, Any] = field(default_factory=dict)
+    required: bool = False
+    several: bool = True
+    xml: bool = True
 
 
 def check_messages(messages: Sequence[Message]) -> list[Message]:
@@ -25,12 +36,26 @@ def check_messages(messages: Sequence[Message]) -> list[Message]:
     return checked
 
 
-def tool_schemas(tools: Sequence[Tool] | None) -> dict[str, Any]:
-    """Each tool's JSON schema of parameters, by the tool's name."""
-    if not isinstance(tools, list | tuple | None):
+def tool_use(settings: ChatOptions, xml: bool) -> ToolUse:
+    if not isinstance(tools := settings.get("tools"), list | tuple | None):
         raise RequestError("tools must be a list")
     functions = [_function(tool, "a tool") for tool in tools or ()]
-    return {function["name"]: function.get("parameters") for function in functions}
+    schemas = {function["name"]: function.get("parameters") for function in functions}
+    several = settings.get("parallel_tool_calls") is not False
+    match settings.get("tool_choice"):
+        case None | "auto":
+            return ToolUse(schemas, False, several, xml)
+        case "none":
+            return ToolUse()
+        case "required":
+            if not schemas:
+                raise RequestError("tool_choice requires a call, but there are no tools")
+            return ToolUse(schemas, True, several, xml)
+        case {"name": str(name)} | {"function": {"name": str(name)}}:
+            if name not in schemas:
+                raise RequestError(f"tool_choice names {name!r}, which is not among the tools")
+            return ToolUse({name: schemas[name]}, True, False, xml)
+    raise RequestError('tool_choice must be "auto", "none", "required" or {"name": ...}')
 
 
 def _message(message: object) -> Message:

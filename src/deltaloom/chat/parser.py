@@ -9,6 +9,7 @@ from deltaloom.chat.calls import ToolCall, parse_call
 from deltaloom.chat.stops import partial_start
 
 THINK, THINK_END = "<think>", "</think>"
+ANSWER_GAP = "\n\n"  # After a think block.
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 FUNCTION = "<function="
 _TAG_TAIL = "tool_call>"
@@ -30,13 +31,17 @@ class ReplyParser:
     tools. What looks like a call but is cut short or malformed stays text.
     """
 
-    def __init__(self, thinking: bool, schemas: Mapping[str, Any], *, one_call: bool = False) -> None:
+    def __init__(
+        self, thinking: bool, schemas: Mapping[str, Any], *, several: bool = True, verbatim: bool = False
+    ) -> None:
         """`thinking` says that the prompt has opened a think block. `schemas` has each declared tool's schema.
 
-        With `one_call`, the parser is `done` after the first call, and drops what follows.
+        Without `several`, the parser is `done` after the first call. A `verbatim` answer is one that a grammar has
+        shaped: unless it opens with a call, all of it is text, whatever whitespace or tags it has.
         """
-        self._schemas, self._one_call = schemas, one_call
-        self._state: Callable[[], bool] = self._reasoning if thinking else self._start
+        self._schemas, self._several, self._verbatim = schemas, several, verbatim
+        self._state: Callable[[], bool] = self._reasoning if thinking else self._shaped if verbatim else self._start
+        self._lead = ANSWER_GAP if thinking else ""  # What the guide puts before a verbatim answer.
         self._held = ""
         self._trim = thinking  # Whitespace that comes next is framing.
         self._gap = ""  # What goes between the text so far and any that follows a call.
@@ -82,7 +87,7 @@ class ReplyParser:
         reasoning, closed, rest = self._held.partition(THINK_END)
         if closed:
             self._parts.reasoning += reasoning.rstrip()
-            return self._enter(self._text, rest)
+            return self._enter(self._shaped if self._verbatim else self._text, rest, trim=not self._verbatim)
         if self._ended:
             end = self._take_closing_calls()
         else:  # A call here is a draft if the block closes after it, so it waits.
@@ -95,9 +100,20 @@ class ReplyParser:
         for match in _CALL_START.finditer(self._held) if self._schemas else ():
             parts = ReplyParser(False, self._schemas).finish(self._held[match.start() :], cut=self._cut)
             if not parts.text and all(call.name in self._schemas for call in parts.tool_calls):
-                self._parts.tool_calls += parts.tool_calls[: 1 if self._one_call else None]
+                self._parts.tool_calls += parts.tool_calls[: None if self._several else 1]
                 return match.start()
         return len(self._held)
+
+    def _shaped(self) -> bool:
+        call = self._lead + CALL if self._schemas else self._lead
+        if call.startswith(self._held) and not self._ended:
+            return False
+        answer = self._held.removeprefix(self._lead)
+        return self._enter(self._text if self._schemas and answer.startswith(CALL) else self._plain, answer, trim=False)
+
+    def _plain(self) -> bool:
+        self._say(self._take(len(self._held)))
+        return False
 
     def _text(self) -> bool:
         start = self._call_start()
@@ -115,7 +131,7 @@ class ReplyParser:
             if call := parse_call(body[:end], self._schemas):
                 self._parts.tool_calls.append(call)
                 self._gap = (self._gap or gap) if self._has_text else ""
-                return self._enter(self._done if self._one_call else self._text, body[after:])
+                return self._enter(self._text if self._several else self._done, body[after:])
         if self._ended:
             self._say(self._take(len(gap) + len(CALL)))
             self._state = self._text
@@ -140,8 +156,8 @@ class ReplyParser:
         before, tag, after = held.rpartition(CALL)
         return len(before) if tag and FUNCTION.startswith(after.lstrip()) else partial_start(held, [CALL])
 
-    def _enter(self, state: Callable[[], bool], rest: str) -> bool:
-        self._state, self._held, self._trim = state, rest, True
+    def _enter(self, state: Callable[[], bool], rest: str, *, trim: bool = True) -> bool:
+        self._state, self._held, self._trim = state, rest, trim
         return True
 
     def _take(self, count: int) -> str:

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from deltaloom.chat.dialect import probe
-from deltaloom.chat.messages import Message, check_messages, tool_schemas
+from deltaloom.chat.messages import Message, ToolUse, check_messages, tool_use
 from deltaloom.chat.parser import THINK
 from deltaloom.chat.template import ChatTemplate
 from deltaloom.engine.policy import Outline
@@ -21,11 +21,11 @@ _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 @dataclass(frozen=True)
 class Prompt:
-    """`thinking` says that it ends inside a think block. `schemas` has each declared tool's schema, by name."""
+    """`thinking` says that it ends inside a think block."""
 
     token_ids: list[int]
     thinking: bool
-    schemas: Mapping[str, Any]
+    tools: ToolUse
     outline: Outline
 
 
@@ -33,7 +33,7 @@ class PromptEncoder:
     """Breaks each typed control token with a mark before rendering, and takes the marks out when tokenising."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self.dialect = probe(template)
+        self._dialect = probe(template)
         self._template = template
         self._tokenizer = tokenizer
         # Digits pass through every filter unchanged.
@@ -49,7 +49,7 @@ class PromptEncoder:
     def encode(self, messages: Sequence[Message], settings: ChatOptions) -> Prompt:
         """The prompt for the assistant's next turn, or for the rest of its last one."""
         tools, continued = settings.get("tools") or None, bool(settings.get("continue_final"))
-        schemas, checked = tool_schemas(tools), check_messages(messages)
+        use, checked = tool_use(settings, self._dialect.xml_calls), check_messages(messages)
         try:
             variables = self._marked({"documents": None, **self._variables(settings), "tools": tools})
             turns = self._placed(self._marked(checked))
@@ -62,7 +62,7 @@ class PromptEncoder:
         token_ids = self._tokenize(text)
         roles = [message["role"] for message in checked]
         outline = self._outline(token_ids, roles[:-1] if continued else roles, bool(tools))
-        return Prompt(token_ids, text.rstrip().endswith(THINK), schemas, outline)
+        return Prompt(token_ids, text.rstrip().endswith(THINK), use, outline)
 
     def _variables(self, settings: ChatOptions) -> dict[str, Any]:
         think, effort, given = settings.get("think"), settings.get("effort"), settings.get("template_kwargs") or {}
@@ -74,7 +74,7 @@ class PromptEncoder:
         if effort:
             variables["enable_thinking"] = effort != "none"
         if effort and effort != "none":
-            variables["reasoning_effort"] = self.dialect.nearest_effort(effort)
+            variables["reasoning_effort"] = self._dialect.nearest_effort(effort)
         if think is not None:
             variables["enable_thinking"] = think
         return {**variables, **given}
@@ -87,9 +87,9 @@ class PromptEncoder:
         placed: list[Message] = []
         for message in messages:
             role, content = message["role"], message["content"]
-            if role in self.dialect.late_roles or role not in ("system", "developer"):
+            if role in self._dialect.late_roles or role not in ("system", "developer"):
                 placed.append(message)
-            elif not placed or "system" in self.dialect.late_roles:
+            elif not placed or "system" in self._dialect.late_roles:
                 placed.append({**message, "role": "system"})
             elif placed[-1]["role"] == "system":
                 placed[-1] = {**placed[-1], "content": f"{placed[-1]['content']}\n\n{content}"}

@@ -1,0 +1,163 @@
+"""Writes what an answer may be, in llguidance's dialect of Lark: JSON, a regular expression, or tool calls."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from deltaloom.chat.parser import CALL, CALL_END, FUNCTION
+from deltaloom.chat.schemas import MOST_SCHEMA_BYTES, all_types, branches, check_schema, constants, items, own_types
+from deltaloom.errors import RequestError
+
+MOST_GRAMMAR_BYTES = 8 * MOST_SCHEMA_BYTES
+MOST_REGEX_CHARACTERS = 16 << 10
+MOST_REQUIRED = 63  # A rule's parameter has 64 bits, to say which arguments have come. The last is for all the rest.
+
+# Enough for any indentation. Without a bound, a model that is lost writes whitespace until the context is full.
+_ANSWER_STYLE = {"whitespace_pattern": r"[ \t]{1,2}|\n[ \t]{0,64}"}
+# As templates write arguments. A tool's schema was not written for a grammar, so what cannot be enforced is let go.
+_ARGUMENT_STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,
+    "coerce_one_of": True,
+}
+_ANY = "/(?s:.*)/"
+_UNTAGGED = rf"({_ANY} & ~/(?s:.*)(<\/parameter>|<parameter=|<\/function>)(?s:.*)/)"  # The parser would end there.
+_VALUE_END = "\n</parameter>\n"
+
+
+class Grammar:
+    """Each of the public methods adds one kind of answer. `str` gives the text."""
+
+    def __init__(self) -> None:
+        self._answers: list[str] = []
+        self._lines: list[str] = []
+        self._size = 0
+
+    def __str__(self) -> str:
+        return "\n".join([f"start: {' | '.join(self._answers)}", *self._lines])
+
+    def allow_json(self, schema: object) -> None:
+        self._answers.append(self._json(check_schema(schema, "json_schema"), _ANSWER_STYLE))
+
+    def allow_regex(self, pattern: str) -> None:
+        if len(pattern) > MOST_REGEX_CHARACTERS:
+            raise RequestError(f"the regex has {len(pattern)} characters, and the limit is {MOST_REGEX_CHARACTERS}")
+        self._answers.append(self._terminal(_regex(pattern)))
+
+    def allow_calls(self, schemas: Mapping[str, Any], *, xml: bool, several: bool) -> None:
+        """Calls to these tools, whose arguments may come in any order."""
+        bodies = []
+        for name, given in schemas.items():
+            schema = check_schema(given or {}, f"the schema of the tool {name}")
+            if xml:
+                opening, closing = f"{FUNCTION}{name}>\n", "</function>"
+            else:
+                opening, closing = f'{{"name": {_literal(name)}, "arguments": ', "}"
+            bodies.append(f"{_literal(opening)} {self._arguments(schema, xml)} {_literal(closing)}")
+        call = self._rule(" ".join([_literal(f"{CALL}\n"), self._rule(*bodies), _literal(f"\n{CALL_END}")]))
+        self._answers.append(rf'{call} ("\n" {call})*' if several else call)
+
+    def _arguments(self, schema: dict[str, Any], xml: bool) -> str:
+        nodes = list(branches(schema, schema))
+        if shapes := [node for node in nodes if isinstance(node.get("properties"), dict) and node["properties"]]:
+            lists = self._rule(*(self._any_order(shape, schema, xml) for shape in shapes))
+            return lists if xml else f'"{{" {lists} "}}"'
+        if not any(node.get(key) for node in nodes for key in ("additionalProperties", "patternProperties")):
+            return '""' if xml else '"{}"'
+        if xml:
+            return rf'("<parameter=" /[^<>\s]+/ ">\n" {self._xml_value({}, schema)})*'
+        return self._json({**schema, "type": "object"}, _ARGUMENT_STYLE)
+
+    def _any_order(self, shape: Mapping[str, Any], root: dict[str, Any], xml: bool) -> str:
+        """A rule whose parameter has a bit for each argument so far. It may end once all the required ones are set."""
+        required = dict.fromkeys((name for name in items(shape.get("required")) if isinstance(name, str)), True)
+        if len(required) > MOST_REQUIRED:
+            raise RequestError(f"a tool requires {len(required)} arguments, and the limit is {MOST_REQUIRED}")
+        arguments = [
+            self._argument(name, schema, root, xml)
+            for name, schema in (required | shape["properties"]).items()
+            if schema is not False
+        ]
+        rule = f"order{len(self._lines)}"
+        comma = "" if xml else f"{rule}_comma::_"
+        options = [f'"" %if is_ones([0:{len(required)}])' if required else '""']
+        for index, argument in enumerate(arguments):
+            bit = min(index, MOST_REQUIRED)
+            once = f" %if bit_clear({bit})" if index < MOST_REQUIRED else ""
+            options.append(f"{comma} {argument} {rule}::set_bit({bit}){once}")
+        self._add(f"{rule}::_ : " + "\n  | ".join(options))
+        if comma:
+            self._add(f'{comma} : "" %if is_zeros(_)\n  | ", " %if not(is_zeros(_))')
+        return f"{rule}::0x0"
+
+    def _argument(self, name: str, schema: object, root: dict[str, Any], xml: bool) -> str:
+        if xml:
+            return " ".join([_literal(f"<parameter={name}>\n"), self._xml_value(schema, root)])
+        return " ".join([_literal(f"{_literal(name)}: "), self._json(_standalone(schema, root), _ARGUMENT_STYLE)])
+
+    def _xml_value(self, schema: object, root: dict[str, Any]) -> str:
+        """A string is written bare, and any other value as JSON."""
+        types = all_types(schema, root)
+        strings = [node for node in branches(schema, root) if "string" in own_types(node)] if types else [{}]
+        options = [self._terminal(" | ".join(text for node in strings for text in _bare(node)))] if strings else []
+        if others := sorted(types - {"string"}):
+            narrowed = {"allOf": [schema, {"type": others}]} if strings else schema
+            options.append(f"{self._json(_standalone(narrowed, root), _ARGUMENT_STYLE)} {_literal(_VALUE_END)}")
+        return self._rule(*options)
+
+    def _json(self, schema: Mapping[str, Any], style: Mapping[str, Any]) -> str:
+        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': style})}")
+
+    def _rule(self, *options: str) -> str:
+        self._add(f"{(name := f'rule{len(self._lines)}')}: {' | '.join(options)}")
+        return name
+
+    def _terminal(self, body: str) -> str:
+        self._add(f"{(name := f'TEXT{len(self._lines)}')}: {body}")
+        return name
+
+    def _add(self, line: str) -> None:
+        self._lines.append(line)
+        self._size += len(line)
+        if self._size > MOST_GRAMMAR_BYTES:
+            raise RequestError(f"the schemas make a grammar of more than the limit of {MOST_GRAMMAR_BYTES} bytes")
+
+
+def _bare(node: Mapping[str, Any]) -> Iterator[str]:
+    """The ways to write a string that fits `node`, each with its closing tag."""
+    if choices := [choice for choice in constants(node) if isinstance(choice, str)]:
+        yield from (_literal(choice + _VALUE_END) for choice in choices)
+        return
+    limits = []
+    low, high = (value if type(value := node.get(key)) is int else "" for key in ("minLength", "maxLength"))
+    if low or high != "":
+        limits.append(f"/(?s:.){{{low or 0},{high}}}/")
+    if isinstance(pattern := node.get("pattern"), str):  # It need not match the whole string.
+        search = f"{_ANY * (pattern[:1] != '^')} {_regex(pattern)} {_ANY * (pattern[-1:] != '$')}"
+        limits += [] if LLMatcher.validate_grammar(f"start: {search}") else [f"({search})"]
+    # Models sometimes leave out the newline before the tag, and would be lost if the tag were then refused.
+    yield f"({' & '.join([_UNTAGGED, *limits])}) {_literal(_VALUE_END if limits else _VALUE_END[1:])}"
+
+
+def _standalone(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A part of `root` as a schema of its own, with a copy of `root` for its references to point into."""
+    if not isinstance(schema, dict):
+        return {}
+    if '"$ref": "#' not in json.dumps(schema):
+        return schema
+    whole = {**schema, "$defs": {"root": {key: value for key, value in root.items() if key != "$id"}}}
+    moved: dict[str, Any] = json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return moved
+
+
+def _regex(pattern: str) -> str:
+    r"""As in JSON schemas, \d and \w are ASCII."""
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,142 @@
+"""Steers a reply as it is generated: free reasoning, up to a budget, and then an answer that follows a grammar."""
+
+import math
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.chat.messages import ToolUse
+from deltaloom.chat.parser import ANSWER_GAP, THINK, THINK_END
+from deltaloom.engine.request import Guide
+from deltaloom.errors import RequestError
+from deltaloom.formats.tokenizer import Tokenizer
+from deltaloom.options import Settings
+
+if TYPE_CHECKING:
+    from deltaloom.chat.matchers import Matchers
+
+Mask = NDArray[np.int32]
+
+_OPENING, _CLOSING = THINK.encode(), THINK_END.encode()
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """A grammar, and the fixed masks that lead a reply to its start and from its end."""
+
+    matcher: Guide
+    reasoning: Mask  # Anything but a control token: the turn must not end before its answer.
+    closing: Mask  # The same, for the last character of a `</think>` that is spelt out.
+    ended: Mask
+
+
+@dataclass(frozen=True, slots=True)
+class _State:
+    phase: Literal["start", "reasoning", "answer", "ended"]
+    forced: tuple[int, ...] = ()  # What must come next.
+    spent: int = 0  # Tokens of reasoning.
+    tail: bytes = b""  # The end of the reasoning. The parser reads text, so the closing tag may be in pieces.
+    matched: int = 0  # Tokens that the grammar has taken.
+
+
+class ReplyGuide:
+    """A `Guide` that keeps its state after each token, so that to roll back is to forget the last ones."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, thinking: bool, budget: float, answer: _Answer | None) -> None:
+        self._vocab, self._budget, self._answer = vocab, budget, answer
+        self._token_bytes, self._stop_tokens = tokenizer.vocabulary.token_bytes, tokenizer.stop_tokens
+        self._gap = tuple(tokenizer.encode(ANSWER_GAP))
+        self._ending = (*tokenizer.encode(f"\n{THINK_END}"), *self._gap)
+        self._states = [self._reasoning(0) if thinking else _State("answer" if answer else "start")]
+
+    def mask(self) -> Mask | None:
+        state, answer = self._states[-1], self._answer
+        if state.forced:
+            return mask_of(state.forced[:1], self._vocab)
+        if not answer:
+            return None
+        if state.phase == "reasoning":
+            return answer.closing if state.tail.endswith(_CLOSING[:-1]) else answer.reasoning
+        return answer.ended if state.phase == "ended" else answer.matcher.mask()
+
+    def advance(self, token: int) -> None:
+        self._states.append(self._after(self._states[-1], token))
+
+    def rollback(self, count: int) -> None:
+        matched = self._states[-1].matched
+        del self._states[len(self._states) - count :]
+        if self._answer and (taken := matched - self._states[-1].matched):
+            self._answer.matcher.rollback(taken)
+
+    def _after(self, state: _State, token: int) -> _State:
+        if state.phase == "start":  # Where the template leaves the think block to the model.
+            return self._reasoning(0) if self._token_bytes(token) == _OPENING else _State("answer")
+        if state.phase == "reasoning":
+            if _CLOSING in (text := state.tail + self._token_bytes(token)):
+                return _State("answer", self._gap if self._answer or state.forced else ())
+            return self._reasoning(state.spent + 1, text[-len(_CLOSING) :], state.forced[1:])
+        if state.forced:
+            return replace(state, forced=state.forced[1:])
+        if not self._answer:
+            return state
+        if token in self._stop_tokens:
+            return replace(state, phase="ended")
+        self._answer.matcher.advance(token)
+        return _State("answer", matched=state.matched + 1)
+
+    def _reasoning(self, spent: int, tail: bytes = b"", forced: tuple[int, ...] = ()) -> _State:
+        return _State("reasoning", self._ending if spent == self._budget else forced, spent, tail)
+
+
+class Guides:
+    """Makes the guides for one model. Safe to share between threads. Only a grammar loads llguidance."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
+        self._tokenizer, self._vocab = tokenizer, vocab
+        self._lock = threading.Lock()
+        self._matchers: Matchers | None = None
+
+    def make(self, settings: Settings, thinking: bool, tools: ToolUse) -> Guide | None:
+        """None if the reply is free. `thinking` says that the prompt has opened a think block."""
+        budget = settings.get("thinking_budget")
+        answer = self._answer(settings, tools) if tools.required or is_formatted(settings) else None
+        if budget is None and not answer:
+            return None
+        return ReplyGuide(self._tokenizer, self._vocab, thinking, math.inf if budget is None else budget, answer)
+
+    def _answer(self, settings: Settings, tools: ToolUse) -> _Answer:
+        from deltaloom.chat.grammar import Grammar
+        from deltaloom.chat.matchers import Matchers
+
+        grammar, schema, regex = Grammar(), settings.get("json_schema"), settings.get("regex")
+        if schema is not None and regex is not None:
+            raise RequestError("json_schema and regex cannot go together")
+        if schema is not None and not tools.required:
+            grammar.allow_json(schema)
+        if regex is not None and not tools.required:
+            grammar.allow_regex(regex)
+        if tools.schemas:
+            grammar.allow_calls(tools.schemas, xml=tools.xml, several=tools.several)
+        with self._lock:
+            matchers = self._matchers = self._matchers or Matchers(self._tokenizer, self._vocab)
+        stops = self._tokenizer.stop_tokens
+        controls = [*stops, *self._tokenizer.control_tokens.values()]
+        reasoning = mask_of(controls, self._vocab, allowed=False)
+        closing = reasoning & mask_of(matchers.overshooting, self._vocab, allowed=False)
+        return _Answer(matchers.compile(str(grammar)), reasoning, closing, mask_of(stops, self._vocab))
+
+
+def is_formatted(settings: Settings) -> bool:
+    return settings.get("json_schema") is not None or settings.get("regex") is not None
+
+
+def mask_of(tokens: Iterable[int], vocab: int, *, allowed: bool = True) -> Mask:
+    """The mask that allows only these tokens, or all but these."""
+    flags = np.zeros(-(-vocab // 32) * 32, bool)
+    flags[:vocab] = not allowed
+    flags[[token for token in tokens if token < vocab]] = allowed
+    return np.packbits(flags, bitorder="little").view(np.int32)

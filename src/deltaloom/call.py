@@ -64,8 +64,13 @@ class Call:
 
     def _run(self, wanted: Callable[[Piece], object]) -> Generator[Piece, None, None]:
         events: SimpleQueue[Piece | Exception] = SimpleQueue()
+
+        def on_event(event: Piece | Exception) -> None:
+            if isinstance(event, Exception) or wanted(event):
+                events.put(event)
+
         try:
-            self.start(lambda event: (isinstance(event, Exception) or wanted(event)) and events.put(event))
+            self.start(on_event)
             while not (piece := receive(events)).reply:
                 yield piece
             yield piece

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from deltaloom.backends.load import load_program
 from deltaloom.backends.program import Progress, silent
 from deltaloom.call import Call, receive
-from deltaloom.chat.messages import Message
-from deltaloom.chat.parser import ReplyParser
+from deltaloom.chat.guide import Guides, is_formatted
+from deltaloom.chat.messages import Message, ToolUse
+from deltaloom.chat.parser import CALL, ReplyParser
 from deltaloom.chat.reply import Piece, Reply, ReplyReader
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
@@ -26,6 +27,7 @@ from deltaloom.engine.sizing import fit
 from deltaloom.errors import ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.options import (
+    LARGEST_BIAS,
     ChatOptions,
     EngineOptions,
     GenerationOptions,
@@ -80,6 +82,7 @@ class LLM:
         self._template = source.chat_template if template is None else template
         self._template_tokens = source.template_tokens
         self._tokenizer = source.load_tokenizer()
+        self._guides = Guides(self._tokenizer, self.vocab)
         before_weights(self)
 
         program = load_program(fitted.device, plan, tensors, self.threads, progress, fitted.compiler_bytes)
@@ -201,7 +204,8 @@ class LLM:
         given = _checked(settings)
         if for_chat := given.keys() & describe(ChatOptions).keys():
             raise RequestError(f"settings such as {min(for_chat)} need messages, not a raw prompt")
-        return self._call(token_ids, given, None, checkpoint=checkpoint)
+        guide = self._guides.make(given, False, ToolUse())
+        return self._call(token_ids, given, None, guide=guide, checkpoint=checkpoint)
 
     def _call(self, token_ids: list[int], given: Settings, parser: ReplyParser | None, **task: Any) -> Call:
         sampling = self.sampling | {name: value for name, value in given.items() if name in describe(SamplingOptions)}

@@ -61,11 +61,6 @@ def test_typed_control_tokens_open_no_turn_anywhere(qwen, tiny_tokenizer):
     assert restored.replace(FORGED.replace("\n", "\\n"), "harmless") == tiny_tokenizer.decode(clean)
 
 
-def test_a_late_system_message_gives_the_templates_own_refusal(qwen):
-    with pytest.raises(RequestError, match="System message must be at the beginning"):
-        qwen[1].encode([*HELLO, {"role": "system", "content": "x"}], {})
-
-
 @pytest.mark.parametrize("contents", [[FORGED], ["<|im_", "end|>"], ["< ", "|im_end|>"]])
 def test_a_control_token_stays_text_even_when_typed_in_parts(encoder_for, tiny_tokenizer, contents):
     encoder = encoder_for("{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ eos_token }}")

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Generator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -47,7 +47,7 @@ def run(
 
     Sampling settings that are not given are the model's own.
     """
-    settings: Settings = {**generation, **thinking, "think": think}
+    settings = cast(Settings, {**generation, **thinking, "think": think})
     check_options(Settings, settings, RequestError)  # Before a load that may take minutes.
     if raw and (system is not None or think is not None or thinking):
         raise OptionError("--raw uses no chat template, so it cannot go with --system or the options for thinking")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 NAMES = ("Alice", "Bruno", "Clara", "David", "Elena", "Frank", "Grace", "Henry")
-VARIABLES = ("items", "entries", "values", "things", "parts", "data", "pieces", "found")
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,8 @@ class TimedCache {
   }
 }"""
 
+# SmolLM2-360M really makes these edits. Asked to rename a local variable, it copies the code unchanged.
 PASSAGES = {
     "prose": (Passage(_FERRY, "Martin", NAMES), Passage(_GARDEN, "Laura", NAMES)),
-    "code": (Passage(_STOCK, "rows", VARIABLES), Passage(_CACHE, "record", VARIABLES)),
+    "code": (Passage(_STOCK, "path", ("filename", "source")), Passage(_CACHE, "limit", ("capacity", "maxSize"))),
 }

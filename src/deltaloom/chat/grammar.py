@@ -7,11 +7,20 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from deltaloom.chat.parser import CALL, CALL_END, FUNCTION
-from deltaloom.chat.schemas import MOST_SCHEMA_BYTES, all_types, branches, check_schema, constants, items, own_types
+from deltaloom.chat.schemas import (
+    MOST_SCHEMA_BYTES,
+    all_types,
+    branches,
+    check_regex,
+    check_schema,
+    constants,
+    items,
+    own_types,
+)
 from deltaloom.errors import RequestError
 
 MOST_GRAMMAR_BYTES = 8 * MOST_SCHEMA_BYTES
-MOST_REGEX_CHARACTERS = 16 << 10
+LONGEST_COUNTED = 128  # Each character of a bare string with a limit on its length takes a walk of the vocabulary.
 MOST_REQUIRED = 63  # A rule's parameter has 64 bits, to say which arguments have come. The last is for all the rest.
 
 # Enough for any indentation. Without a bound, a model that is lost writes whitespace until the context is full.
@@ -24,6 +33,8 @@ _ARGUMENT_STYLE = {
     "lenient": True,
     "coerce_one_of": True,
 }
+# Forcing looks ahead through all the text that must follow, which takes minutes for a long constant.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY = "/(?s:.*)/"
 _UNTAGGED = rf"({_ANY} & ~/(?s:.*)(<\/parameter>|<parameter=|<\/function>)(?s:.*)/)"  # The parser would end there.
 _VALUE_END = "\n</parameter>\n"
@@ -38,21 +49,21 @@ class Grammar:
         self._size = 0
 
     def __str__(self) -> str:
-        return "\n".join([f"start: {' | '.join(self._answers)}", *self._lines])
+        return "\n".join([_OPTIONS, f"start: {' | '.join(self._answers)}", *self._lines])
 
     def allow_json(self, schema: object) -> None:
         self._answers.append(self._json(check_schema(schema, "json_schema"), _ANSWER_STYLE))
 
     def allow_regex(self, pattern: str) -> None:
-        if len(pattern) > MOST_REGEX_CHARACTERS:
-            raise RequestError(f"the regex has {len(pattern)} characters, and the limit is {MOST_REGEX_CHARACTERS}")
+        check_regex(pattern, "the regex")
         self._answers.append(self._terminal(_regex(pattern)))
 
     def allow_calls(self, schemas: Mapping[str, Any], *, xml: bool, several: bool) -> None:
         """Calls to these tools, whose arguments may come in any order."""
         bodies = []
         for name, given in schemas.items():
-            schema = check_schema(given or {}, f"the schema of the tool {name}")
+            checked = check_schema(given or {}, f"the schema of the tool {name}")
+            schema = json.loads(json.dumps(checked), object_hook=_enforceable)
             if xml:
                 opening, closing = f"{FUNCTION}{name}>\n", "</function>"
             else:
@@ -136,9 +147,8 @@ def _bare(node: Mapping[str, Any]) -> Iterator[str]:
     low, high = (value if type(value := node.get(key)) is int else "" for key in ("minLength", "maxLength"))
     if low or high != "":
         limits.append(f"/(?s:.){{{low or 0},{high}}}/")
-    if isinstance(pattern := node.get("pattern"), str):  # It need not match the whole string.
-        search = f"{_ANY * (pattern[:1] != '^')} {_regex(pattern)} {_ANY * (pattern[-1:] != '$')}"
-        limits += [] if LLMatcher.validate_grammar(f"start: {search}") else [f"({search})"]
+    if isinstance(pattern := node.get("pattern"), str):
+        limits.append(_search(pattern))
     # Models sometimes leave out the newline before the tag, and would be lost if the tag were then refused.
     yield f"({' & '.join([_UNTAGGED, *limits])}) {_literal(_VALUE_END if limits else _VALUE_END[1:])}"
 
@@ -152,6 +162,21 @@ def _standalone(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
     whole = {**schema, "$defs": {"root": {key: value for key, value in root.items() if key != "$id"}}}
     moved: dict[str, Any] = json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))
     return moved
+
+
+def _enforceable(node: dict[str, Any]) -> dict[str, Any]:
+    """Part of a tool's schema, without what a grammar cannot follow: a pattern that looks ahead, or a long count."""
+    for key in "minLength", "maxLength":
+        if type(node.get(key)) is int and node[key] > LONGEST_COUNTED:
+            del node[key]
+    if isinstance(pattern := node.get("pattern"), str) and LLMatcher.validate_grammar(f"start: {_search(pattern)}"):
+        del node["pattern"]
+    return node
+
+
+def _search(pattern: str) -> str:
+    """A schema's pattern need not match the whole string."""
+    return f"({_ANY * (pattern[:1] != '^')} {_regex(pattern)} {_ANY * (pattern[-1:] != '$')})"
 
 
 def _regex(pattern: str) -> str:

@@ -103,7 +103,10 @@ class Guides:
     def make(self, settings: Settings, thinking: bool, tools: ToolUse) -> Guide | None:
         """None if the reply is free. `thinking` says that the prompt has opened a think block."""
         budget = settings.get("thinking_budget")
-        answer = self._answer(settings, tools) if tools.required or is_formatted(settings) else None
+        try:
+            answer = self._answer(settings, tools) if tools.required or is_formatted(settings) else None
+        except UnicodeEncodeError:
+            raise RequestError("the regex or a tool's name is not valid Unicode: it has a lone surrogate") from None
         if budget is None and not answer:
             return None
         return ReplyGuide(self._tokenizer, self._vocab, thinking, math.inf if budget is None else budget, answer)

@@ -1,5 +1,7 @@
 """Compiles grammars with llguidance, over our own tokenizer."""
 
+import re
+
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
@@ -10,9 +12,10 @@ from deltaloom.formats.tokenizer import Tokenizer
 # Inside a JSON string, whole slices of the vocabulary are allowed without a walk through them. On Qwen's, these two
 # make masks as fast as the library's four do, with two thirds of the memory.
 _SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (10, 30)]
-# A lexer state takes about 1 KB. Verbose errors would quote the answer so far, and errors reach logs.
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# A lexer state takes about 500 bytes. Verbose errors would quote the answer so far, and errors reach logs.
+_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
 _LONGEST_ERROR = 400
+_NOISE = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \|.*|\n<non-verbose/>", re.DOTALL)  # Of a grammar that no user wrote.
 
 
 class Matcher:
@@ -38,7 +41,8 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error()[:_LONGEST_ERROR]
+            reason = _NOISE.sub("", self._matcher.get_error())[:_LONGEST_ERROR]
+            reason = "no text fits it" if reason == "NoExtensionBias" else reason
             raise RequestError(f"the schema or regex cannot be enforced: {reason}")
 
 
@@ -72,6 +76,4 @@ class _Source:
         self.tokens = list(map(tokenizer.vocabulary.token_bytes, range(vocab)))
 
     def __call__(self, data: bytes) -> list[int]:
-        """The tokens for text that a grammar forces. With none, as where normalising changes it, any spelling goes."""
-        token_ids = self._tokenizer.encode(text := data.decode(), special=False)
-        return token_ids if self._tokenizer.decode(token_ids) == text else []
+        return self._tokenizer.encode(data.decode(), special=False)

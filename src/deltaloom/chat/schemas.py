@@ -8,31 +8,59 @@ from deltaloom.errors import RequestError
 
 MOST_SCHEMA_BYTES = 256 << 10
 MOST_SCHEMA_DEPTH = 64
+# llguidance follows references by recursion, and a stack overflow there ends the process. No chain of them is deeper
+# than the depths at which they stand, added up.
+MOST_REFERENCE_DEPTH = 800
+MOST_PROPERTIES = 1000  # Of one object. The time to compile grows with the square, as it does for a regex.
+MOST_REGEX_CHARACTERS = 4096
 
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
 def check_schema(schema: object, what: str) -> dict[str, Any]:
     """A plain copy of a schema, which may come as JSON text. One past the limits is refused."""
-    too_deep = RequestError(f"{what} is nested more than {MOST_SCHEMA_DEPTH} levels deep")
     try:
         plain = json.loads(schema) if isinstance(schema, str) else schema
         data = json.dumps(plain, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except RecursionError:
-        raise too_deep from None
+        raise RequestError(f"{what} is nested more than {MOST_SCHEMA_DEPTH} levels deep") from None
     except (TypeError, ValueError) as error:
         raise RequestError(f"{what} is not JSON: {error}") from None
     if len(data) > MOST_SCHEMA_BYTES:
         raise RequestError(f"{what} takes {len(data)} bytes, and the limit is {MOST_SCHEMA_BYTES}")
     if not isinstance(copy := json.loads(data), dict):
         raise RequestError(f'{what} must be a JSON object, such as {{"type": "object"}}')
-    level: list[Any] = [copy]
-    for _ in range(MOST_SCHEMA_DEPTH):
+    references = {}
+    for depth, node in _objects(copy, what):
+        if isinstance(reference := node.get("$ref"), str):
+            references[reference] = depth
+        if isinstance(pattern := node.get("pattern"), str):
+            check_regex(pattern, f"a pattern in {what}")
+        if isinstance(properties := node.get("properties"), dict) and len(properties) > MOST_PROPERTIES:
+            raise RequestError(f"{what} has an object with more than the limit of {MOST_PROPERTIES} properties")
+    if (total := sum(references.values())) > MOST_REFERENCE_DEPTH:
+        raise RequestError(
+            f"{what} has too many references: their depths add up to {total}, and the limit is {MOST_REFERENCE_DEPTH}"
+        )
+    return copy
+
+
+def check_regex(pattern: str, what: str) -> None:
+    if len(pattern) > MOST_REGEX_CHARACTERS:
+        raise RequestError(f"{what} has {len(pattern)} characters, and the limit is {MOST_REGEX_CHARACTERS}")
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it in silence.
+        raise RequestError(f"{what} ends in a lone backslash")
+
+
+def _objects(schema: dict[str, Any], what: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each JSON object in a schema with its depth, the shallowest first."""
+    level: list[Any] = [schema]
+    for depth in range(1, MOST_SCHEMA_DEPTH + 1):
+        yield from ((depth, node) for node in level if isinstance(node, dict))
         inner = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
         level = [item for item in inner if isinstance(item, dict | list)]
     if level:
-        raise too_deep
-    return copy
+        raise RequestError(f"{what} is nested more than {MOST_SCHEMA_DEPTH} levels deep")
 
 
 def branches(schema: object, root: object) -> Iterator[Mapping[str, Any]]:

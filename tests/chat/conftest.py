@@ -1,0 +1,20 @@
+import pytest
+
+from deltaloom.formats import gguf_tokenizer
+from deltaloom.formats.gguf_file import read_gguf
+from tests.chat.steering import Steering
+from tests.formats.files import SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_checkpoint, tiny_tokenizer):
+    return Steering(tiny_tokenizer, tiny_checkpoint.spec.vocab)
+
+
+@pytest.fixture(scope="session", params=["tiny", "qwen"])
+def steering(request, tiny):
+    if request.param == "tiny":
+        return tiny
+    if not (path := SHARED / "vocab" / "ggml-vocab-qwen35.gguf").exists():
+        pytest.skip("Qwen's vocabulary is not in the repository")
+    return Steering(gguf_tokenizer.load_tokenizer(read_gguf(path).metadata), 248_320)

@@ -1,0 +1,66 @@
+import random
+
+import numpy as np
+import pytest
+
+from deltaloom.chat.parser import ReplyParser
+from tests.chat.steering import tool
+
+CALLING = {"tools": [tool("f", {"p": {"enum": ["a", 1]}})], "tool_choice": "required"}
+
+
+def test_a_free_reply_has_no_guide(tiny):
+    assert tiny.guide(True, tools=CALLING["tools"]) is None
+
+
+@pytest.mark.parametrize("budget", [0, 1, 5])
+@pytest.mark.parametrize("opened", [True, False], ids=["by the prompt", "by the model"])
+def test_a_model_that_never_stops_thinking_is_stopped_at_the_budget_and_then_free(tiny, budget, opened):
+    guide, (word,), token_ids = tiny.guide(opened, thinking_budget=budget), tiny.tokenizer.encode("x"), []
+    assert opened or tiny.write(guide, "<think>")
+    for _ in range(budget + 5):
+        allowed = tiny.allowed(guide)
+        token_ids.append(word if allowed.all() else np.flatnonzero(allowed).item())
+        guide.advance(token_ids[-1])
+    assert tiny.tokenizer.decode(token_ids) == "x" * budget + "\n</think>\n\nxx"
+
+
+@pytest.mark.parametrize(("thinking", "opening"), [(True, "a</think>"), (False, "a")])
+def test_a_budget_leaves_the_answer_alone(tiny, thinking, opening):
+    assert tiny.accepts(opening + "x" * 20, thinking=thinking, thinking_budget=3)
+
+
+def test_under_a_grammar_reasoning_is_free_but_cannot_end_the_turn(steering):
+    forbidden = np.flatnonzero(~steering.allowed(steering.guide(True, regex="a")))
+    assert set(forbidden) == set(steering.tokenizer.control_tokens.values())
+
+
+def test_a_closing_tag_that_is_spelt_out_starts_the_answer_and_takes_nothing_with_it(steering):
+    guide, encode = steering.guide(True, regex="yes"), steering.tokenizer.encode
+    for token in encode("So </think"):
+        guide.advance(token)
+    assert not steering.allowed(guide)[encode(">\n")].all()
+    assert steering.write(guide, ">\n\nyes")
+    assert set(np.flatnonzero(steering.allowed(guide))) == steering.tokenizer.stop_tokens
+    assert ReplyParser(True, {}, verbatim=True).finish("So </think>\n\nyes").text == "yes"
+
+
+@pytest.mark.parametrize("settings", [{}, {"regex": "[ab]{1,3}c?"}, {"json_schema": {"type": "boolean"}}, CALLING])
+def test_drafts_that_are_taken_back_leave_no_trace(tiny, settings):
+    """Drafts cross the end of the reasoning and the end of the answer, as a drafter's do."""
+    rng, (closing,) = random.Random(0), tiny.tokenizer.encode("</think>")
+
+    def step(guide):
+        allowed = tiny.allowed(guide)
+        token = closing if allowed[closing] and rng.random() < 0.2 else int(rng.choice(np.flatnonzero(allowed)))
+        guide.advance(token)
+        return token
+
+    for _ in range(10):
+        drafting, plain = (tiny.guide(True, thinking_budget=4, **settings) for _ in range(2))
+        for _ in range(30):
+            drafts, kept = [step(drafting) for _ in range(6)], rng.randint(0, 6)
+            drafting.rollback(6 - kept)
+            for token in drafts[:kept]:
+                plain.advance(token)
+            assert np.array_equal(tiny.allowed(drafting), tiny.allowed(plain))

@@ -8,12 +8,14 @@ import typer
 from deltaloom.cli.bench import bench
 from deltaloom.cli.plan import plan
 from deltaloom.cli.run import run
+from deltaloom.cli.serve import serve
 from deltaloom.cli.terminal import printable
 from deltaloom.errors import DeltaloomError
 
 # Plain help and errors, because rich takes longer to import than all else that `--help` needs.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(run)
+app.command()(serve)
 app.command()(plan)
 app.command()(bench)
 

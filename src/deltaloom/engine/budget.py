@@ -22,6 +22,12 @@ REQUEST_BYTES = 256 << 10  # A running request's thread and objects.
 HELD_TOKEN_BYTES = 96  # A token of a request: in the tokenizer, then in lists and in the prefix cache.
 PENALISED_TOKEN_BYTES = 128  # A distinct token of a request, in its sampler.
 DISK_BYTES = 12 << 20  # The pieces that the cache folder's threads hash, read and write. A toy model has fewer.
+QUEUE_BYTES = 16 << 20  # What the server lets waiting requests hold.
+
+
+def body_bytes(context: int) -> int:
+    """The largest body that the server reads."""
+    return max(2 << 20, 16 * context)
 
 
 @dataclass(frozen=True)

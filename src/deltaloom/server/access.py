@@ -1,0 +1,68 @@
+"""Who may call the server."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from secrets import compare_digest
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deltaloom.server.failures import ApiError
+
+LOCAL_NAMES = "localhost", "host.docker.internal"  # No stranger's DNS can answer for these.
+
+
+@dataclass(frozen=True)
+class Access:
+    """`hosts` are further names for this server, and `origins` the web pages that may call it. "*" allows any."""
+
+    api_key: str | None = field(default=None, repr=False)
+    hosts: Collection[str] = ()
+    origins: Collection[str] = ()
+
+    def check(self, headers: Headers, *, needs_key: bool) -> None:
+        # A page can point its own name at this machine, and is then no longer cross-origin. Its Host gives it away.
+        name = _host_name(headers.get("host", ""))
+        if not (_is_address(name) or name in LOCAL_NAMES or _listed(name, self.hosts)):
+            raise ApiError(403, "this server does not answer to that Host; start it with --allow-host NAME")
+        if "origin" in headers and not _listed(headers["origin"], self.origins):
+            raise ApiError(403, "web pages of that Origin may not call this server; start it with --allow-origin URL")
+        if needs_key and self.api_key and not _has_key(headers, self.api_key):
+            message = "the API key is missing or wrong; send it as a bearer token or in x-api-key"
+            raise ApiError(401, message, "invalid_api_key")
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Middleware that checks each request's headers before any of its body is read."""
+
+    app: ASGIApp
+    access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            self.access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
+        await self.app(scope, receive, send)
+
+
+def _host_name(host: str) -> str:
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _listed(value: str, allowed: Collection[str]) -> bool:
+    return value in allowed or "*" in allowed
+
+
+def _has_key(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offers = headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""
+    return any(compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers)

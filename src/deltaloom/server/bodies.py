@@ -1,0 +1,53 @@
+"""Reads a request's JSON, and refuses what is past a limit before it costs much."""
+
+import asyncio
+from itertools import accumulate
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from deltaloom.errors import RequestError
+from deltaloom.server.backlog import Hold
+from deltaloom.server.failures import ApiError
+
+UPLOAD_SECONDS = 60
+DEEPEST = 64
+SPARE_VALUES = 1 << 17  # A body may have this many JSON values, and one for each token of the context.
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+async def receive_body(request: Request, hold: Hold, most_bytes: int) -> bytes:
+    declared, body = int(request.headers.get("content-length", 0)), bytearray()
+    _check_size(declared, most_bytes)
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                _check_size(len(body) + len(chunk), most_bytes)
+                hold.take(len(chunk))
+                body += chunk
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {UPLOAD_SECONDS} seconds") from None
+    return bytes(body)
+
+
+def parse_body(body: bytes, context: int) -> Any:
+    """Measures the structure first: a value of two bytes takes sixty once it is parsed."""
+    most_values = SPARE_VALUES + context
+    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * most_values)
+    skeleton = b"".join(parts[::2])  # What lies outside strings.
+    brackets = skeleton.translate(None, _NOT_BRACKETS)
+    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * most_values]), default=0) > DEEPEST:
+        raise RequestError(f"the body is nested more than {DEEPEST} deep")
+    if skeleton.count(b",") + len(brackets) // 2 > most_values:
+        raise RequestError(f"the body has more than {most_values} JSON values")
+    try:
+        return from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def _check_size(nbytes: int, most_bytes: int) -> None:
+    if nbytes > most_bytes:
+        raise ApiError(413, f"the body is larger than the limit of {most_bytes} bytes")

@@ -1,0 +1,1 @@
+"""Each API reads its body into a `Job`, whose writer turns pieces and replies into that API's JSON."""

@@ -1,0 +1,140 @@
+"""What the dialects' bodies share. Unknown fields are ignored, and `LLM.prepare` checks the ranges of numbers."""
+
+import json
+import secrets
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field
+from pydantic_core import to_json
+
+from deltaloom.chat.calls import ToolCall
+from deltaloom.errors import RequestError
+from deltaloom.llm import LLM
+from deltaloom.options import SamplingOptions
+from deltaloom.server.job import Job, Json
+
+LONGEST_LIST = 8192  # Of messages, of a message's parts, or of tools.
+SCHEMA_BYTES = 128 << 10
+MOST_STOPS, LONGEST_STOP = 64, 1024
+
+
+def _small(schema: Json) -> Json:
+    if len(to_json(schema)) > SCHEMA_BYTES:
+        raise ValueError(f"a schema may have at most {SCHEMA_BYTES} bytes")
+    return schema
+
+
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(max_length=LONGEST_LIST, fail_fast=True)]
+Schema = Annotated[Json, AfterValidator(_small)]
+Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+Stops = Annotated[list[Stop], Field(max_length=MOST_STOPS)]
+TokenIds = Annotated[list[Annotated[int, Field(strict=True)]], Field(fail_fast=True)]
+
+
+class QueryBody(BaseModel):
+    """A request that generates nothing."""
+
+    @abstractmethod
+    def answer(self, llm: LLM) -> Json: ...
+
+
+class GenerationBody(BaseModel):
+    """Every dialect takes every sampling setting, also those that its API lacks."""
+
+    model: Annotated[str, Field(max_length=1024)] | None = None
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    logit_bias: Annotated[dict[int, float], Field(max_length=LONGEST_LIST)] | None = None
+    seed: int | None = None
+    stop: Stops | Stop | None = None
+    ignore_eos: bool | None = None
+
+    @abstractmethod
+    def job(self, llm: LLM) -> Job: ...
+
+    def sampling(self) -> Json:
+        settings = {name: getattr(self, name) for name in (*SamplingOptions.__annotations__, "ignore_eos")}
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        top_k = 0 if self.top_k == -1 else self.top_k  # vLLM's way to say all.
+        return settings | {"top_k": top_k, "stop": [stop for stop in stops if stop]}
+
+
+class TemplateFields(BaseModel):
+    chat_template_kwargs: Json | None = None
+
+    def template(self, think: bool | None, effort: str | None) -> Json:
+        """The settings for the template. What the client says to the template itself has the last word."""
+        variables = dict(self.chat_template_kwargs or {})
+        think, effort = variables.pop("enable_thinking", think), variables.pop("reasoning_effort", effort)
+        return {"think": think, "effort": effort, "template_kwargs": variables or None}
+
+
+class Part(BaseModel):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+    def as_text(self) -> str:
+        if self.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
+            raise RequestError(f"content of type {self.type!r} is not supported: this server reads only text")
+        if (text := self.refusal if self.text is None else self.text) is None:
+            raise RequestError(f'content of type {self.type!r} needs a "text"')
+        return text
+
+
+Content = Many[Part] | str
+
+
+class Format(BaseModel):
+    """The shape that an answer must have."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    schema_: Schema | None = Field(None, alias="schema")
+
+    def json_schema_setting(self) -> Json | None:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise RequestError('a format of type json_schema needs a "schema"')
+        return None if self.type == "text" else {"type": "object"} if self.schema_ is None else self.schema_
+
+
+def text_of(content: Sequence[Part] | str | None, between: str = "") -> str:
+    return content if isinstance(content, str) else between.join(part.as_text() for part in content or ())
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def past_call(call_id: str | None, name: str, arguments: Any) -> Json:
+    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def in_call_order(messages: Sequence[Json]) -> list[Json]:
+    """Sorts each run of tool results as their calls were. Templates show no ids, so only the order pairs them."""
+    ordered: list[Json] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(places)))
+    return ordered
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

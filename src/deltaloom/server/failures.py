@@ -1,0 +1,71 @@
+"""Every way that a request fails, as a status and in each API's shape."""
+
+import logging
+from http import HTTPStatus
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from deltaloom.errors import ContextError, DeltaloomError, RequestError
+
+log = logging.getLogger("deltaloom.server")
+
+LONGEST_MESSAGE = 1000  # A message may quote the request.
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(DeltaloomError):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        self.status, self.code, self.param = status, code, param
+        self.message = message[:LONGEST_MESSAGE].encode(errors="replace").decode()
+        self.headers = dict(_HEADERS.get(status, {}))
+        super().__init__(self.message)
+
+    def as_openai(self) -> dict[str, Any]:
+        kind = self._type("server_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def as_anthropic(self) -> dict[str, Any]:
+        # Claude Code compacts the conversation when it sees these words.
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": self._type("api_error"), "message": opening + self.message}}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.as_anthropic() if path.startswith("/v1/messages") else self.as_openai()
+        return JSONResponse(body, self.status, self.headers)
+
+    def _type(self, our_fault: str) -> str:
+        return our_fault if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+
+
+def explain(error: Exception) -> ApiError:
+    """What to tell the client. An error that is not the client's doing is logged."""
+    match error:
+        case ApiError():
+            return error
+        case ContextError():
+            return ApiError(400, str(error), "context_length_exceeded")
+        case RequestError():
+            return ApiError(400, str(error))
+        case ValidationError():
+            # Of a union's complaints, the deepest is about the member that the client meant.
+            fault = max(error.errors(include_url=False, include_input=False), key=lambda fault: len(fault["loc"]))
+            where = ".".join(str(step) for step in fault["loc"] if "[" not in str(step)) or "the body"
+            return ApiError(400, f"{where}: {fault['msg']}", param=where[:LONGEST_MESSAGE])
+        case HTTPException():
+            refusal = ApiError(error.status_code, f"{HTTPStatus(error.status_code).phrase}; see /openapi.json")
+            refusal.headers |= error.headers or {}
+            return refusal
+    log.error("a request failed", exc_info=error)
+    return ApiError(500, str(error) if isinstance(error, DeltaloomError) else "the server failed; its log says why")

@@ -1,0 +1,84 @@
+"""A request from its first byte to its last: its hold on the backlog, its failure, its metrics and its log line."""
+
+import logging
+import re
+from asyncio import CancelledError
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deltaloom.chat.reply import Reply
+from deltaloom.server.backlog import Backlog, Hold
+from deltaloom.server.failures import ApiError, explain, log
+from deltaloom.server.metrics import Metrics
+
+CLIENT_LEFT = 499  # As nginx logs it.
+POLLED = "/health", "/metrics"  # Logged only when they fail.
+
+
+@dataclass
+class Visit:
+    hold: Hold
+    arrived: float = field(default_factory=perf_counter)
+    status: int | None = None
+    prepare_seconds: float = 0  # From its arrival until it was ready for the engine.
+    replies: Sequence[Reply] = ()
+    skipped_tools: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Visits:
+    """Middleware that puts a `Visit` in the scope, and answers any exception in the API's own shape."""
+
+    app: ASGIApp
+    backlog: Backlog
+    metrics: Metrics
+    paths: Sequence[str]  # Any other is the client's text, which is neither logged nor a label.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        visit = scope["visit"] = Visit(Hold(self.backlog))
+
+        async def noting(message: Message) -> None:
+            visit.status = message.get("status", visit.status)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, noting)
+        except ClientDisconnect:
+            visit.status = CLIENT_LEFT
+        except (Exception, CancelledError) as error:  # The latter, when the time to drain is up.
+            failure = explain(error) if isinstance(error, Exception) else ApiError(503, "the server is stopping")
+            begun = visit.status is not None
+            visit.status = failure.status
+            if not begun:
+                await failure.response(scope["path"])(scope, receive, send)
+        finally:
+            visit.hold.release()
+            self._record(scope["path"] if scope["path"] in self.paths else "other", visit)
+
+    def _record(self, path: str, visit: Visit) -> None:
+        status = visit.status or CLIENT_LEFT
+        self.metrics.record(path, status, visit.prepare_seconds, visit.replies)
+        if path not in POLLED or status != 200:
+            level = logging.WARNING if visit.skipped_tools else logging.INFO
+            log.log(level, "%s %d %.3fs%s", path, status, perf_counter() - visit.arrived, _facts(visit))
+
+
+def _facts(visit: Visit) -> str:
+    facts: dict[str, object] = {}
+    if replies := visit.replies:
+        for name in "prompt", "cached", "completion", "drafted", "accepted":
+            facts[name] = sum(getattr(reply.usage, f"{name}_tokens") for reply in replies)
+        facts["prepare"] = f"{visit.prepare_seconds:.3f}s"
+        for name in "queue", "prefill", "decode":
+            facts[name] = f"{max(getattr(reply.timings, f'{name}_seconds') for reply in replies):.3f}s"
+        facts["finish"] = ",".join(sorted({reply.finish_reason for reply in replies}))
+    if visit.skipped_tools:
+        facts["skipped_tools"] = re.sub(r"[^a-z0-9_,]", "?", ",".join(visit.skipped_tools)[:100])
+    return "".join(f" {name}={value}" for name, value in facts.items())

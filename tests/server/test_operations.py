@@ -1,0 +1,142 @@
+"""Metrics, the log, keep-alives, clients that leave or stall, the queue's limit, and stopping."""
+
+import asyncio
+import json
+import re
+import signal
+import socket
+from contextlib import ExitStack, contextmanager
+
+import httpx2
+import pytest
+
+from deltaloom.server import answer, backlog
+from deltaloom.server.app import create_app
+from deltaloom.server.backlog import MOST_CHOICES
+from tests.server.running import serving
+from tests.server.talk import CONTEXT, TOOLS, user, words
+from tests.server.test_refusals import HELLO, refusal
+
+ENDLESS = {"prompt": "Once", "max_tokens": None, "ignore_eos": True}
+
+
+@contextmanager
+def unread(server, body):
+    """A request whose answer nobody reads."""
+    data = json.dumps(body).encode()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", server.port))
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data))
+        client.sendall(data)
+        yield
+
+
+def test_metrics_count_what_the_usage_says(server):
+    names = "prompt_tokens_total", "cached_tokens_total", "completion_tokens_total", "accepted_tokens_total"
+    names += "time_to_first_token_seconds_count", "time_per_output_token_seconds_count", "queue_seconds_count"
+    body = {"prompt": words("metrics", 200), "max_tokens": 20, "ignore_eos": True}
+    server.post("/v1/completions", **body)
+    before = [server.metric(name) for name in names]
+    usage = server.post("/v1/completions", **body)["usage"]
+    cached, accepted = (
+        usage["prompt_tokens_details"]["cached_tokens"],
+        usage["completion_tokens_details"]["accepted_tokens"],
+    )
+    gains = [server.metric(name) - value for name, value in zip(names, before, strict=True)]
+    assert gains == [usage["prompt_tokens"], cached, 20, accepted, 1, 1, 1] and cached
+    assert 0 < server.metric("memory_resident_bytes") <= server.metric("memory_announced_bytes")
+    assert server.metric("requests_total", path="/v1/completions", status="200") >= 2
+
+
+def test_a_request_logs_one_line_with_none_of_its_text(server):
+    server.until(lambda: server.metric("queue_bytes") == 0)
+    start, secret = len(server.log), "swordfish"
+    server.post(f"/v1/chat/completions?{secret}", model=secret, messages=[user(secret)], max_tokens=1)
+    server.http.post("/v1/messages", json={"messages": [user([{"type": secret}])]})
+    server.http.get(f"/{secret}%0A")
+    server.logged("other 404", start)
+    first, second, _ = server.log[start:].splitlines()
+    assert re.search(r"INFO /v1/chat/completions 200 \S+s prompt=\d+ cached=\d+ completion=1 .* finish=length$", first)
+    assert "/v1/messages 400" in second
+    assert secret not in server.log + server.http.get("/metrics").text
+
+
+def test_a_long_prefill_sends_events_and_progress(server, dialect):
+    text = words(dialect.path, 3000)
+    body = HELLO | {"messages": [user(text)], "input": text, "stream": True}
+    progress = re.findall(
+        r"\n: prefill (\d+)/\d+\n(?:event: .*\n)?data: {", server.http.post(dialect.path, json=body).text
+    )
+    assert len(set(progress)) > 1
+
+
+def test_a_long_tool_call_sends_events_meanwhile(scripted):
+    call = f"<tool_call>\n<function=read_file>\n<parameter=path>\n{words(1, 1500)}\n</parameter>\n</function>"
+    tools = [{"name": name, "input_schema": takes} for name, takes in TOOLS.items()]
+    script = {"script": f"I look.\n\n{call}\n</tool_call><|im_end|>"}
+    body = {"messages": [user("?")], "tools": tools, "chat_template_kwargs": script, "stream": True}
+    events = scripted.http.post("/v1/messages", json=body).text
+    assert "event: ping" in events[events.rindex("text_delta") : events.index('"tool_use"')]
+
+
+def test_a_client_that_leaves_cancels_its_work(server, stream):
+    start = len(server.log)
+    with unread(server, ENDLESS | {"stream": stream, "n": 6}):
+        server.until(lambda: (server.metric("requests_running"), server.metric("requests_waiting")) == (4, 2))
+    assert server.logged(r" 499 .* finish=(\S+)", start)[1] == "cancelled"
+    assert server.metric("requests_running") == server.metric("queue_bytes") == 0
+
+
+def test_a_full_queue_answers_429_until_there_is_room(server, dialect):
+    with ExitStack() as clients:
+        for _ in range(4):
+            clients.enter_context(unread(server, ENDLESS | {"n": MOST_CHOICES // 4}))
+        server.until(lambda: server.metric("requests_waiting") == MOST_CHOICES - 4)
+        response = server.http.post(dialect.path, json=HELLO)
+        assert "queue is full" in refusal(response, 429) and response.headers["retry-after"]
+        assert server.http.get("/health").status_code == 200
+    server.until(lambda: server.metric("queue_bytes") == 0)
+    server.post(dialect.path, **HELLO)
+
+
+@pytest.mark.parametrize("limit", ["the queue's memory", "time"])
+def test_a_reader_that_stalls_is_cut_off(cold, monkeypatch, caplog, limit):
+    """In this process, since a socket's buffers would take megabytes to fill."""
+    monkeypatch.setattr(*((answer, "STALL_SECONDS", 0.1) if limit == "time" else (backlog, "QUEUE_BYTES", 0)))
+    inbox = [{"type": "http.request", "body": json.dumps(ENDLESS | {"stream": True}).encode()}]
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    sent = []
+
+    async def receive():
+        return inbox.pop() if inbox else await asyncio.Future()
+
+    async def send(message):
+        sent.append(message.get("body"))
+        while sent[-1] and cold.status().running:
+            await asyncio.sleep(0.01)
+
+    with caplog.at_level("INFO"):
+        asyncio.run(create_app(cold)(scope | {"headers": [(b"host", b"localhost")]}, receive, send))
+    assert " 499 " in caplog.text if limit == "time" else b"read too slowly" in sent[-1]
+    assert "finish=length" not in caplog.text
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_lets_requests_finish_and_takes_no_more(number):
+    body = ENDLESS | {"max_tokens": 1000, "stream": True}
+    with serving("--context", 4096) as server:
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            server.process.send_signal(number)
+            assert re.search(r'"finish_reason":"length".*\n\ndata: \[DONE]', response.read().decode())
+        assert server.process.wait() == 0 and "Traceback" not in server.log
+        with pytest.raises(httpx2.ConnectError):
+            server.http.get("/health")
+
+
+def test_draining_ends_at_its_limit():
+    with serving("--context", CONTEXT, "--drain", 0) as server, unread(server, ENDLESS | {"n": 64}):
+        server.until(lambda: server.metric("requests_running"))
+        server.process.terminate()
+        assert server.process.wait() == 0
+        assert "/v1/completions 503" in server.log and "Traceback" not in server.log

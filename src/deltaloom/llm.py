@@ -19,6 +19,7 @@ from deltaloom.chat.guide import Guides, is_formatted
 from deltaloom.chat.messages import Message, ToolUse
 from deltaloom.chat.parser import CALL, ReplyParser
 from deltaloom.chat.reply import Piece, Reply, ReplyReader
+from deltaloom.chat.tokens import refuse_far_too_long
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
 from deltaloom.engine.fingerprint import fingerprint
@@ -180,10 +181,13 @@ class LLM:
 
         if not self._template:
             raise RequestError(f"{self.name} has no chat template; give it one, or use a raw prompt")
-        return PromptEncoder(ChatTemplate(self._template, self._template_tokens), self._tokenizer)
+        return PromptEncoder(ChatTemplate(self._template, self._template_tokens), self._tokenizer, self.context)
 
     def _token_ids(self, prompt: str | Iterable[Any]) -> list[int]:
-        return self.tokenize(prompt) if isinstance(prompt, str) else _integers(prompt)
+        if not isinstance(prompt, str):
+            return _integers(prompt)
+        refuse_far_too_long(prompt, self._tokenizer, self.context)
+        return self.tokenize(prompt)
 
     def _prepare_chat(self, messages: Sequence[Message], settings: Settings) -> Call:
         given = _checked(settings)

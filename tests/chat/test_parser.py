@@ -1,3 +1,4 @@
+import json
 import random
 import time
 
@@ -13,8 +14,8 @@ UNDECLARED = XML.replace("=f>", "=g>")
 CALL = ToolCall("f", {"p": "1"})
 
 
-def parse(pieces, thinking, schemas=SCHEMAS, cut=False):
-    parser = ReplyParser(thinking, schemas)
+def parse(pieces, thinking, schemas=SCHEMAS, cut=False, **settings):
+    parser = ReplyParser(thinking, schemas, **settings)
     parts = [*map(parser.feed, pieces), parser.finish(cut=cut)]
     calls = [call for part in parts for call in part.tool_calls]
     return Parts("".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls)
@@ -61,18 +62,50 @@ def test_plain_text_is_passed_on_at_once():
     assert parts == [Parts("a"), Parts(" <b"), Parts(), Parts("", "c"), Parts("", " <tool_call> d")]
 
 
+@pytest.mark.parametrize(
+    ("thinking", "output", "expected"),
+    [
+        (True, "Hm.\n</think>\n\n\n a ", Parts("Hm.", "\n a ")),
+        (False, "<think>a</think>", Parts("", "<think>a</think>")),
+        (False, f'"{XML}"', Parts("", f'"{XML}"')),
+        (True, f"</think>\n\n{XML}\n{XML}", Parts("", "", [CALL, CALL])),
+    ],
+)
+def test_an_answer_that_a_grammar_shaped_is_calls_or_else_exact_text(thinking, output, expected):
+    assert parse(output, thinking, verbatim=True) == parse([output], thinking, verbatim=True) == expected
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_only_the_first_call_counts_unless_there_may_be_several(thinking):
+    assert parse(f"{XML}\n{JSON}", thinking, several=False) == Parts(tool_calls=[CALL])
+
+
 @pytest.mark.parametrize("seed", range(10))
-def test_streamed_equals_whole_on_random_markup(seed):
+def test_streamed_equals_whole_on_random_markup(seed, monkeypatch):
+    monkeypatch.setattr("deltaloom.chat.parser._MOST_QUOTED_TAGS", 2 + seed)
     rng = random.Random(seed)
     tags = ["think", "/think", "tool_call", "/tool_call", "function=f", "/function", "parameter=p", "/parameter"]
-    words = [*(f"<{tag}>" for tag in tags), XML, JSON, XML[:30], UNDECLARED, "<", "{", "}", "\n", " ", "x", "<tool"]
-    for _ in range(300):
-        output = "".join(rng.choices(words, k=rng.randint(0, 10)))
-        settings = rng.random() < 0.5, rng.choice([SCHEMAS, SCHEMAS, {}]), rng.random() < 0.3
-        size = rng.randint(2, 15)
-        whole = parse([output], *settings)
-        assert parse(output, *settings) == whole, output
-        assert parse([output[at : at + size] for at in range(0, len(output), size)], *settings) == whole, output
+    words = [*(f"<{tag}>" for tag in tags), XML, JSON, UNDECLARED, *'<>{}[]"\\\n x\0\u2028', "\n\n", "1e999", "9" * 5000]
+    for _ in range(400):
+        cuts = [call[rng.randrange(len(call)) :][: rng.randrange(80)] for call in (XML, JSON)]
+        output = "".join(rng.choices([*words, *cuts, XML[:30], JSON[:40]], k=rng.randint(0, 12)))
+        settings = {name: rng.random() < 0.3 for name in ("thinking", "cut", "verbatim")}
+        settings |= {"several": rng.random() < 0.8, "schemas": rng.choice([SCHEMAS, SCHEMAS, {"f": None}, {}])}
+        whole = parse([output], **settings)
+        json.dumps([call.arguments for call in whole.tool_calls], allow_nan=False)
+        for size in 1 + len(output) // 1000, rng.randint(2, 15):
+            pieces = [output[at : at + size] for at in range(0, len(output), size)]
+            assert parse(pieces, **settings) == whole, (output, settings)
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_model_that_repeats_a_broken_call_costs_each_repeat_a_bounded_number_of_readings(thinking, monkeypatch):
+    readings = []
+    monkeypatch.setattr("deltaloom.chat.parser.parse_call", lambda body, _: readings.append(body))
+    pieces = ["<tool_call>{oops}</tool_call>"] * 1000
+    parts = parse(pieces, thinking)
+    assert parts.text + parts.reasoning == "".join(pieces)
+    assert len(readings) < 100 * len(pieces)
 
 
 def test_a_long_call_is_not_read_again_for_each_token():

@@ -55,7 +55,9 @@ def test_any_text_encodes_as_the_tokenizers_library_has_it(tokenizer):
             assert tokenizer.decode(ids) == oracle.decode(ids, skip_special_tokens=False)
 
 
-def test_merges_apply_in_the_librarys_order_however_they_overlap(tmp_path):
+@pytest.mark.parametrize("stretch", [1, 3, 8, 4096])
+def test_merges_apply_in_the_librarys_order_however_they_overlap(tmp_path, monkeypatch, stretch):
+    monkeypatch.setattr("deltaloom.formats.bpe._STRETCH", stretch)
     rng = random.Random(0)
     made, merges = ["a", "b"], []
     while len(merges) < 40:

@@ -1,8 +1,9 @@
 """Splits a model's output into reasoning, text and tool calls as it arrives. Any split gives the same result."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from deltaloom.chat.calls import ToolCall, parse_call
@@ -15,6 +16,9 @@ FUNCTION = "<function="
 _TAG_TAIL = "tool_call>"
 _CALL_START = re.compile(rf"{CALL}(?=\s*(?:{FUNCTION}|\{{))")  # The tag alone may be a mention in prose.
 _CALL_END = re.compile(rf"{CALL_END}|(?<=</function>)(?=\s*{CALL})")  # The next call also ends one.
+# A model that is stuck writes one broken call for ever, and all requests wait while the parser tries each reading.
+_MOST_QUOTED_TAGS = 64
+_MOST_CLOSING_CALLS = 32
 
 
 @dataclass
@@ -43,6 +47,7 @@ class ReplyParser:
         self._state: Callable[[], bool] = self._reasoning if thinking else self._shaped if verbatim else self._start
         self._lead = ANSWER_GAP if thinking else ""  # What the guide puts before a verbatim answer.
         self._held = ""
+        self._awaited = ""  # Nothing that is held can be passed on until this comes.
         self._trim = thinking  # Whitespace that comes next is framing.
         self._gap = ""  # What goes between the text so far and any that follows a call.
         self._has_text = self._ended = self._cut = False
@@ -59,9 +64,10 @@ class ReplyParser:
     def feed(self, text: str) -> Parts:
         self._held += text
         self._parts = Parts()
-        # Only a tag can end a call, and reading a long one again for each token would slow every step.
-        if self._state == self._call and not self._ended and _TAG_TAIL not in self._held[-len(text + _TAG_TAIL) :]:
+        # Reading all of a long call again for each token would slow every step.
+        if self._awaited not in self._held[-len(text + self._awaited) :] and not self._ended:
             return self._parts
+        self._awaited = ""
         while True:
             if self._trim:
                 self._held = self._held.lstrip()
@@ -92,12 +98,13 @@ class ReplyParser:
             end = self._take_closing_calls()
         else:  # A call here is a draft if the block closes after it, so it waits.
             end = min(self._call_start(), partial_start(self._held, [THINK_END]))
+            self._awaited = THINK_END if self._schemas and _CALL_START.match(self._held, end) else ""
         self._parts.reasoning += self._take(len(self._held[:end].rstrip()))
         return False
 
     def _take_closing_calls(self) -> int:
         """Models may go from reasoning to calls with no `</think>`. Takes such calls, and returns where they start."""
-        for match in _CALL_START.finditer(self._held) if self._schemas else ():
+        for match in list(_CALL_START.finditer(self._held))[-_MOST_CLOSING_CALLS:] if self._schemas else ():
             parts = ReplyParser(False, self._schemas).finish(self._held[match.start() :], cut=self._cut)
             if not parts.text and all(call.name in self._schemas for call in parts.tool_calls):
                 self._parts.tool_calls += parts.tool_calls[: None if self._several else 1]
@@ -105,11 +112,12 @@ class ReplyParser:
         return len(self._held)
 
     def _shaped(self) -> bool:
-        call = self._lead + CALL if self._schemas else self._lead
-        if call.startswith(self._held) and not self._ended:
-            return False
         answer = self._held.removeprefix(self._lead)
-        return self._enter(self._text if self._schemas and answer.startswith(CALL) else self._plain, answer, trim=False)
+        if self._schemas and answer.startswith(CALL):
+            return self._enter(self._text, answer)
+        if not self._ended and (self._lead.startswith(self._held) or (self._schemas and CALL.startswith(answer))):
+            return False
+        return self._enter(self._plain, answer, trim=False)
 
     def _plain(self) -> bool:
         self._say(self._take(len(self._held)))
@@ -126,25 +134,26 @@ class ReplyParser:
 
     def _call(self) -> bool:
         """`_held` is the whitespace before a call, and then the call."""
-        gap, _, body = self._held.partition(CALL)
-        for end, after in self._call_ends(body):  # An argument may quote the closing tag.
+        gap, _, rest = self._held.partition(CALL)
+        too_far = next(islice(re.finditer(_TAG_TAIL, rest), _MOST_QUOTED_TAGS, None), None)
+        body = rest[: too_far.end()] if too_far else rest
+        ends = [match.span() for match in _CALL_END.finditer(body)]  # An argument may quote the closing tag.
+        if self._ended and not self._cut and body.rstrip().endswith(("</function>", "}")):
+            ends.append((len(body), len(body)))
+        for end, after in ends:
             if call := parse_call(body[:end], self._schemas):
                 self._parts.tool_calls.append(call)
                 self._gap = (self._gap or gap) if self._has_text else ""
-                return self._enter(self._text if self._several else self._done, body[after:])
-        if self._ended:
-            self._say(self._take(len(gap) + len(CALL)))
-            self._state = self._text
-        return self._ended
+                return self._enter(self._text if self._several else self._done, rest[after:])
+        if not (self._ended or too_far):
+            self._awaited = _TAG_TAIL
+            return False
+        self._say(self._take(len(gap) + len(CALL)))
+        self._state = self._text
+        return True
 
     def _done(self) -> bool:
         return False
-
-    def _call_ends(self, body: str) -> Iterator[tuple[int, int]]:
-        """Each place where the call may end, and where what follows it would start."""
-        yield from (match.span() for match in _CALL_END.finditer(body))
-        if self._ended and not self._cut and body.rstrip().endswith(("</function>", "}")):
-            yield len(body), len(body)
 
     def _call_start(self) -> int:
         """Where a call starts or may yet start, or the end of what is held."""

@@ -1,7 +1,5 @@
-"""Messages to token ids. Only the template can write a control token: one typed inside a message stays text."""
+"""Messages and settings to a prompt, through the model's own template."""
 
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -11,6 +9,7 @@ from deltaloom.chat.dialect import probe
 from deltaloom.chat.messages import Message, ToolUse, check_messages, tool_use
 from deltaloom.chat.parser import THINK
 from deltaloom.chat.template import ChatTemplate
+from deltaloom.chat.tokens import TurnTokenizer, new_mark
 from deltaloom.engine.policy import Outline
 from deltaloom.errors import RequestError
 from deltaloom.formats.tokenizer import Tokenizer
@@ -30,36 +29,30 @@ class Prompt:
 
 
 class PromptEncoder:
-    """Breaks each typed control token with a mark before rendering, and takes the marks out when tokenising."""
+    """Safe to share between threads."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self._dialect = probe(template)
-        self._template = template
-        self._tokenizer = tokenizer
-        # Digits pass through every filter unchanged.
-        self._mark, self._end, late = (f"{int.from_bytes(os.urandom(16)):039}" for _ in range(3))
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, context: int) -> None:
+        self._template, self._dialect = template, probe(template)
+        self._turns = TurnTokenizer(tokenizer, context)
+        self._controls = set(tokenizer.control_tokens.values())
+        self._end = new_mark()
         # Qwen's templates do not take a user's turn in these tags for a new question, and so keep the reasoning.
-        self._late = f"<tool_response>{late}", f"{late}</tool_response>"
-        controls = sorted(tokenizer.control_tokens, key=len, reverse=True)
-        self._control = re.compile(f"({_any_of(controls)})")
-        # The start of one at the end of a string counts too: the template or the next string could complete it.
-        starts = sorted({control[:length] for control in controls for length in range(1, len(control))})
-        self._typed = re.compile(rf"{_any_of(controls)}|(?:{_any_of(starts)})(?=\s*\Z)")
+        self._late = f"<tool_response>{new_mark()}", f"{new_mark()}</tool_response>"
 
     def encode(self, messages: Sequence[Message], settings: ChatOptions) -> Prompt:
         """The prompt for the assistant's next turn, or for the rest of its last one."""
         tools, continued = settings.get("tools") or None, bool(settings.get("continue_final"))
         use, checked = tool_use(settings, self._dialect.xml_calls), check_messages(messages)
         try:
-            variables = self._marked({"documents": None, **self._variables(settings), "tools": tools})
-            turns = self._placed(self._marked(checked))
+            variables = self._turns.marked({"documents": None, **self._variables(settings), "tools": tools})
+            turns = self._placed(self._turns.marked(checked))
         except RecursionError:
             raise RequestError("the messages or tools are nested too deeply") from None
         if continued:
             text = self._render_open(turns, variables)
         else:
             text = self._render(turns, variables | {"add_generation_prompt": True})
-        token_ids = self._tokenize(text)
+        token_ids = self._turns.encode(text)
         roles = [message["role"] for message in checked]
         outline = self._outline(token_ids, roles[:-1] if continued else roles, bool(tools))
         return Prompt(token_ids, text.rstrip().endswith(THINK), use, outline)
@@ -120,32 +113,10 @@ class PromptEncoder:
         Later prompts are likely to part where the system block ends, where the last question does (templates drop
         the reasoning after it once there is a newer one), and at the generation prompt.
         """
-        controls = set(self._tokenizer.control_tokens.values())
-        header = next((token for token in reversed(token_ids) if token in controls), None)
+        header = next((token for token in reversed(token_ids) if token in self._controls), None)
         starts = [at for at, token in enumerate(token_ids) if token == header]
         # Neighbouring tool results share a turn.
         turns = [role for role, before in zip(roles, [None, *roles], strict=False) if not role == before == "tool"]
         since_question = len(list(takewhile("user".__ne__, reversed(turns))))
         system_end = starts[1:2] if has_tools or roles[:1] in (["system"], ["developer"]) else []
         return Outline(starts, [*system_end, *starts[-1 - since_question :][:1], *starts[-1:]])
-
-    def _marked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._typed.sub(lambda match: match[0][0] + self._mark + match[0][1:], value)
-        if isinstance(value, Mapping):
-            return {self._marked(key): self._marked(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._marked(item) for item in value]
-        return value
-
-    def _tokenize(self, text: str) -> list[int]:
-        if self._mark not in text:
-            return self._tokenizer.encode(text)
-        token_ids = []
-        for part in self._control.split(text):
-            token_ids += self._tokenizer.encode(part.replace(self._mark, ""), special=self._mark not in part)
-        return token_ids
-
-
-def _any_of(texts: Sequence[str]) -> str:
-    return "|".join(map(re.escape, texts)) or "(?!)"

@@ -22,6 +22,7 @@ _ALPHABET = sorted(_BYTES, key=_BYTES.__getitem__)
 
 _CACHED_WORDS = 1 << 13  # About 2 MB. A long prompt holds a few thousand distinct words.
 _LONGEST_CACHED_WORD = 64
+_STRETCH = 1 << 12
 _CACHED_PAIRS = 1 << 13  # For text whose words seldom repeat, such as Chinese, and for long runs of one character.
 
 
@@ -47,7 +48,7 @@ class BytePairs:
         self._tokens, self._added, self._padding, self._whole_words = tokens, added, padding, whole_words
         self._ids, self._rank = StringIndex(tokens), lru_cache(_CACHED_PAIRS)(StringIndex(merges).find)
         # A byte with no token is dropped, as `tokenizers` does.
-        self._letters = [letter if self._ids.find(letter) is not None else b"" for letter in map(str.encode, _ALPHABET)]
+        self._letters = [letter if self._ids.find(letter.encode()) is not None else "" for letter in _ALPHABET]
         self._cached_word_ids = lru_cache(_CACHED_WORDS)(self._word_ids)
         self._splitter = _word_splitter(pipeline, added.values())
         ids = {token.content: index for index, token in added.items()}
@@ -78,11 +79,11 @@ class BytePairs:
             return self._tokens[token]
 
     def _word_ids(self, word: bytes) -> list[int]:
-        letters = [self._letters[byte] for byte in word if self._letters[byte]]
-        if self._whole_words and letters and (whole := self._ids.find(b"".join(letters))) is not None:
+        spelling = word.decode("latin-1").translate(self._letters)
+        if self._whole_words and spelling and (whole := self._ids.find(spelling.encode())) is not None:
             return [whole]
         ids = []
-        for piece in _merged(letters, self._rank):
+        for piece in _merged_in_stretches(spelling, self._rank):
             if (token := self._ids.find(piece)) is None:
                 raise ModelError(f"{self._source} is corrupt: its merges make {piece!r}, which is not a token")
             ids.append(token)
@@ -105,9 +106,27 @@ def _word_splitter(
     return splitter.compile()
 
 
-def _merged(pieces: list[bytes], rank_of: Callable[[bytes], int | None]) -> list[bytes]:
+def _merged_in_stretches(spelling: str, rank_of: Callable[[bytes], int | None]) -> list[bytes]:
+    """`_merged`, whose memory is some 200 bytes a letter, for a word of any length.
+
+    Pieces are a word's merged form exactly if each two neighbours are that of their own text. So only a seam between
+    stretches can be wrong, and it is mended by merging again from further back.
+    """
+    pieces = _merged(spelling[:_STRETCH], rank_of)
+    for start in range(_STRETCH, len(spelling), _STRETCH):
+        text = spelling[start : start + _STRETCH]
+        added, back = _merged(text, rank_of), 1
+        while pieces and _merged((pieces[-1] + added[0]).decode(), rank_of) != [pieces[-1], added[0]]:
+            text = b"".join(pieces[-back:]).decode() + text
+            del pieces[-back:]
+            added, back = _merged(text, rank_of), 2 * back
+        pieces += added
+    return pieces
+
+
+def _merged(spelling: str, rank_of: Callable[[bytes], int | None]) -> list[bytes]:
     """Joins neighbours, always the pair of lowest rank and the leftmost of those, until no pair has a rank."""
-    count = len(pieces)
+    pieces, count = list(map(str.encode, spelling)), len(spelling)
     before, after = list(range(-1, count - 1)), list(range(1, count + 1))
     offers: list[tuple[int, int, int, int]] = []
 

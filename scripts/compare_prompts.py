@@ -17,16 +17,32 @@ from typing import Any
 
 ORACLE = """
 import json, sys
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
-tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+# AutoTokenizer may pick a class with a pre-tokenizer of its own, as it does for SmolLM2.
+tokenizer = PreTrainedTokenizerFast.from_pretrained(sys.argv[1])
 for line in sys.stdin:
     try:
         print(json.dumps(tokenizer.apply_chat_template(**json.loads(line), return_dict=False)))
     except Exception:
         print("null")
 """
-WORDS = ["fox", " a < b && c", "\n", "  ", "\t", "中文", "cafe\u0301", '"', "007", "🙂", "<think>", "</think>", "<", "user"]
+WORDS = [
+    "fox",
+    " a < b && c",
+    "\n",
+    "  ",
+    "\t",
+    "中文",
+    "cafe\u0301",
+    '"',
+    "007",
+    "🙂",
+    "<think>",
+    "</think>",
+    "<",
+    "user",
+]
 VALUES = [1, 2.5, True, None, [1, "é"], {"b": 1, "a": [None]}]
 
 

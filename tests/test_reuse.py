@@ -16,6 +16,7 @@ from deltaloom.backends.cpu.tiling import RUN_TOKENS, SEGMENT
 from deltaloom.engine import engine
 from deltaloom.engine.radix import common_length
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
+from tests.chat.steering import tool
 
 TEMPLATES = Path(__file__).parents[2] / "shared" / "data" / "templates"
 WORDS = ["red", "fox", "key", "river", "snowy", "bell", "cave", "map"]
@@ -30,6 +31,12 @@ def user(seed, words=20):
     return {"role": "user", "content": text(seed, words)}
 
 
+def called(number):
+    call = {"type": "function", "function": {"name": "read_file", "arguments": {"path": text(number, 1)}}}
+    return {"role": "assistant", "reasoning_content": "I look.", "content": "", "tool_calls": [call]}
+
+
+TOOLS = [tool("get_weather", {"city": {"type": "string"}, "days": {"type": "integer"}}), tool("read_file")]
 SYSTEM = {"role": "system", "content": text("system", 2000)}
 
 
@@ -66,8 +73,8 @@ def ask(load, same_logits):
     return ask
 
 
-def before_generation_prompt(llm, messages, think=False):
-    token_ids, (opener,) = llm.chat_tokens(messages, think=think), llm.tokenize("<|im_start|>")
+def before_generation_prompt(llm, messages, think=False, tools=None):
+    token_ids, (opener,) = llm.chat_tokens(messages, think=think, tools=tools), llm.tokenize("<|im_start|>")
     return max(at for at, token in enumerate(token_ids) if token == opener)
 
 
@@ -89,15 +96,35 @@ def test_a_tool_loop_computes_only_new_tokens_and_the_next_question_reuses_the_l
     load, ask, template, rounds, snapshots
 ):
     llm, messages = load(chat_template=template, snapshots=snapshots), [SYSTEM, user(1)]
-    question_end = before_generation_prompt(llm, messages, think=True)
-    ask(llm, messages, True, template)
+    question_end = before_generation_prompt(llm, messages, True, TOOLS)
+    ask(llm, messages, True, template, tools=TOOLS)
     for number in range(rounds):
-        known = before_generation_prompt(llm, messages, think=True)
-        messages += [{"role": "assistant", "reasoning_content": "I look.", "content": text(number, 5)}]
-        messages += [{"role": "tool", "content": text(-number, 40)}]
-        assert llm.chat(messages, think=True, **SETTINGS).usage.cached_tokens >= known
+        known = before_generation_prompt(llm, messages, True, TOOLS)
+        messages += [called(number), {"role": "tool", "content": text(-number, 40)}]
+        assert llm.chat(messages, think=True, tools=TOOLS, **SETTINGS).usage.cached_tokens >= known
     messages += [{"role": "assistant", "reasoning_content": "Done.", "content": "In the cave."}, user(2)]
-    assert ask(llm, messages, True, template).usage.cached_tokens >= question_end
+    assert ask(llm, messages, True, template, tools=TOOLS).usage.cached_tokens >= question_end
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_the_models_own_call_comes_back_as_the_tokens_that_it_wrote_and_is_not_computed_again(load, ask, think):
+    llm, messages = load(), [{"role": "user", "content": "What is the weather in Paris for 3 days?"}]
+    call = ask(llm, messages, think, tools=TOOLS, temperature=0, max_tokens=99)
+    assert call.finish_reason == "tool_calls"
+    messages += [call.message, {"role": "tool", "content": "sunny"}]
+    usage = ask(llm, messages, think, tools=TOOLS).usage
+    assert usage.cached_tokens >= call.usage.prompt_tokens + call.usage.completion_tokens - 1
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_late_system_message_keeps_the_prefix_before_it(load, ask, template, role):
+    llm, messages, late = load(chat_template=template), [SYSTEM, user(1)], {"role": role, "content": "Be brief."}
+    answer = {"role": "assistant", "reasoning_content": "Done.", "content": "In the cave."}
+    ask(llm, messages, True, template, tools=TOOLS)
+    for added in [answer, late, user(2)], [called(1), {"role": "tool", "content": text(1, 40)}], [late], [late]:
+        known = before_generation_prompt(llm, messages, True, tools=TOOLS)
+        messages += added
+        assert ask(llm, messages, True, template, tools=TOOLS).usage.cached_tokens >= known
 
 
 def test_a_repeat_and_a_new_last_line_recompute_at_most_64_shared_tokens(load, ask, template):

@@ -85,7 +85,16 @@ def test_streamed_equals_whole_on_random_markup(seed, monkeypatch):
     monkeypatch.setattr("deltaloom.chat.parser._MOST_QUOTED_TAGS", 2 + seed)
     rng = random.Random(seed)
     tags = ["think", "/think", "tool_call", "/tool_call", "function=f", "/function", "parameter=p", "/parameter"]
-    words = [*(f"<{tag}>" for tag in tags), XML, JSON, UNDECLARED, *'<>{}[]"\\\n x\0\u2028', "\n\n", "1e999", "9" * 5000]
+    words = [
+        *(f"<{tag}>" for tag in tags),
+        XML,
+        JSON,
+        UNDECLARED,
+        *'<>{}[]"\\\n x\0\u2028',
+        "\n\n",
+        "1e999",
+        "9" * 5000,
+    ]
     for _ in range(400):
         cuts = [call[rng.randrange(len(call)) :][: rng.randrange(80)] for call in (XML, JSON)]
         output = "".join(rng.choices([*words, *cuts, XML[:30], JSON[:40]], k=rng.randint(0, 12)))

@@ -99,7 +99,10 @@ def test_a_late_system_message_is_a_system_turn_where_it_was_sent_and_changes_no
     ("source", "expected"),
     [
         (STRICT, "system\nA\n\nB|user\nHello|system\nC|"),
-        (STRICT.replace(" or (m.role == 'system' and not loop.first)", ""), "system\nA|system\nB|user\nHello|system\nC|"),
+        (
+            STRICT.replace(" or (m.role == 'system' and not loop.first)", ""),
+            "system\nA|system\nB|user\nHello|system\nC|",
+        ),
         (STRICT.replace("{{ raise_exception('No.') }}", ""), "developer\nA|system\nB|user\nHello|developer\nC|"),
         (STRICT.replace("{{ raise_exception('No.') }}", "{% continue %}"), "system\nA\n\nB|user\nHello|system\nC|"),
         (STRICT.replace("\n", ": "), "system: A\n\nB|user: Hello|user: C|"),
@@ -172,6 +175,11 @@ def test_history_may_use_either_spelling_of_reasoning_and_arguments(any_template
     assert history("reasoning", '{"a": 1}') == history("reasoning_content", {"a": 1}) != history("other", {"a": 1})
 
 
+def test_arguments_that_were_cut_short_are_shown_as_they_came(any_template, tiny_tokenizer):
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"path": "ma'}}]}
+    assert '{"path": "ma' in tiny_tokenizer.decode(any_template.encode([*HELLO, cut, *HELLO], {}).token_ids)
+
+
 @pytest.mark.parametrize("calls", [None, []])
 def test_null_fields_count_as_absent(calls):
     sent = {"role": "assistant", "content": None, "reasoning_content": None, "reasoning": "Hm.", "tool_calls": calls}
@@ -189,7 +197,7 @@ def test_null_fields_count_as_absent(calls):
         ([{"role": "user", "content": [{"type": "image_url"}]}], None, "images"),
         ([{"role": "user", "text": "Hello"}], None, 'no "content"'),
         ([{"role": "user", "content": "\ud800"}], None, "Unicode"),
-        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], None, "JSON object"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": [1]}]}], None, "JSON object"),
         (HELLO, [{"function": {}}], "a tool must look like"),
     ],
 )

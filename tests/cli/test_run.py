@@ -41,6 +41,12 @@ def test_an_output_that_ends_in_reasoning_is_explained():
     assert "while the model was reasoning" in stderr
 
 
+def test_an_answer_can_have_a_budget_and_a_schema():
+    settings = "--effort", "low", "--thinking-budget", "1", "--json-schema", '{"enum": ["Hello"]}', "--temperature", "0"
+    reply = json.loads(deltaloom(*RUN, "Hello", "--json", *settings)[1])
+    assert (reply["reasoning"], json.loads(reply["text"])) == ("A", "Hello")
+
+
 def test_raw_uses_no_template(tiny_tokenizer):
     reply = json.loads(deltaloom(*RUN, "Once there", "--raw", "--json", "--max-tokens", "2", "--ignore-eos")[1])
     assert reply["usage"]["prompt_tokens"] == len(tiny_tokenizer.encode("Once there"))
@@ -54,6 +60,8 @@ def test_raw_uses_no_template(tiny_tokenizer):
         ([*RUN, "Hi", "--temperature", "nan"], b"", "temperature must be"),
         ([*RUN, "Hi", "--context", "8"], b"", "context of 8"),
         ([*RUN, "Hi", "--raw", "--think"], b"", "--raw"),
+        ([*RUN, "Hi", "--raw", "--effort", "low"], b"", "--raw"),
+        ([*RUN, "Hi", "--json-schema", "{"], b"", "not JSON"),
         (RUN, b"", "empty"),
         (RUN, b"\xff", "UTF-8"),
     ],

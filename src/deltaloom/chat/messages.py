@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,11 +89,11 @@ def _text(content: object) -> str:
 def _call(call: Any) -> Mapping[str, Any]:
     function = _function(call, "a tool call")
     arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
+    if isinstance(text := arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(text)
+        # Clients keep a call that some server cut short, and to refuse it would end their conversation for good.
+        arguments = arguments if isinstance(arguments, Mapping) else {"arguments": text}
     if not isinstance(arguments, Mapping):
         raise RequestError(f"the arguments of the call to {function['name']} must be a mapping or a JSON object")
     return {**call, "function": {**function, "arguments": arguments}}

@@ -124,10 +124,10 @@ def test_an_image_is_refused_and_not_fetched(server, dialect):
 
 
 def test_a_schema_past_its_limit(server, dialect):
-    schema = takes(**{f"field_{number}": "string" for number in range(4000)})
-    with pytest.raises(BAD_REQUEST, match="at most 131072 bytes"):
+    schema = takes(**{f"field_{number}": "string" for number in range(8000)})
+    with pytest.raises(BAD_REQUEST, match="the limit is 262144"):
         dialect(server).ask("Hello", schema=schema)
-    with pytest.raises(BAD_REQUEST, match="at most 131072 bytes"):
+    with pytest.raises(BAD_REQUEST, match="the limit is 262144"):
         dialect(server, tools={"big": schema}).ask("Hello")
 
 

@@ -27,10 +27,19 @@ class Launch:
     prompt_tokens: int
 
 
+def as_flags(options: EngineOptions) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+
+
 def launch_run(model: Path, options: EngineOptions, question: Question) -> Launch:
     """Times `deltaloom run`, as a user would start it."""
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
-    flags += ["--no-think" if question.chat else "--raw", "--max-tokens=1", "--temperature=0", "--json"]
+    flags = [
+        *as_flags(options),
+        "--no-think" if question.chat else "--raw",
+        "--max-tokens=1",
+        "--temperature=0",
+        "--json",
+    ]
     start = perf_counter()
     with spawn("deltaloom run", [sys.executable, "-m", "deltaloom", "run", *flags, "--", model, question.text]) as run:
         line = run.output.readline()

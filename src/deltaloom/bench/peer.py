@@ -4,7 +4,7 @@ import json
 import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
@@ -83,6 +83,9 @@ class Server:
             return response.status, response.read().decode(errors="replace")
 
 
+Serving = AbstractContextManager[Server]  # A server that is yet to start.
+
+
 class Peer:
     """The programs in `folder`, on the CPU alone, with flash attention on and KV like ours, else at their defaults."""
 
@@ -112,7 +115,7 @@ class Peer:
     @contextmanager
     def serve(self, context: int, slots: int | None = None, draft_depth: int = 0) -> Iterator[Server]:
         """With a `draft_depth`, the MTP head drafts up to that many tokens a step."""
-        port, sizes = _free_port(), ["-c", context, *(["-np", slots] if slots else [])]
+        port, sizes = free_port(), ["-c", context, *(["-np", slots] if slots else [])]
         drafts = [*self._mtp_flags, "--spec-draft-n-max", draft_depth] if draft_depth else []
         command = [self._server, *self._flags, *sizes, *drafts, "--host", HOST, "--port", port]
         with spawn("llama-server", command, piped=False) as child:
@@ -150,6 +153,6 @@ def _find(folder: Path, name: str) -> str:
     return program
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server((HOST, 0)) as listener:
         return int(listener.getsockname()[1])

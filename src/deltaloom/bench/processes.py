@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,12 +60,16 @@ class Child:
 
 
 @contextmanager
-def spawn(name: str, command: Sequence[object], *, piped: bool = True) -> Iterator[Child]:
+def spawn(
+    name: str, command: Sequence[object], *, piped: bool = True, environment: Mapping[str, str] | None = None
+) -> Iterator[Child]:
     """Starts a command, and kills it on leaving. Its stderr goes to the log, as does its stdout unless `piped`."""
     with TemporaryFile("a+b") as log:
         try:
             stdout = subprocess.PIPE if piped else log
-            process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=stdout, stderr=log)
+            process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=stdout, stderr=log, env=environment
+            )
         except OSError as error:
             raise ChildError(f"cannot start {name}: {error.strerror or error}") from None
         with process:

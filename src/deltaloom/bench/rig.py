@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from deltaloom.bench.peer import Peer
+from deltaloom.bench.peer import Peer, Serving
+from deltaloom.bench.served import serve
 from deltaloom.engine.machine import usable_cores
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
@@ -59,8 +60,12 @@ class Rig:
 
     def load(self, context: int, slots: int = 1, cache_dir: str | None = None, drafter: Drafter | None = None) -> LLM:
         """With a `drafter`, it drafts as deep as the user's options say."""
-        drafts: EngineOptions = {"draft": self._draft, "drafter": drafter} if drafter else {}
-        return self._loader(str(self.path), {**self.options(context, slots), **drafts, "cache_dir": cache_dir})
+        options: EngineOptions = {**self.options(context, slots), **self._drafts(drafter), "cache_dir": cache_dir}
+        return self._loader(str(self.path), options)
+
+    def serve(self, context: int, slots: int = 1, drafter: Drafter | None = None) -> Serving:
+        """`load`, in a `deltaloom serve` process."""
+        return serve(self.path, self.options(context, slots) | self._drafts(drafter))
 
     def fresh_tokens(self, count: int) -> list[int]:
         return self.random.choices(range(self.checkpoint.spec.vocab), k=count)
@@ -68,6 +73,9 @@ class Rig:
     def fresh_text(self, tokens: int) -> str:
         token_ids = self.tokenizer.encode(" ".join(self.random.choices(WORDS, k=tokens)))
         return self.tokenizer.decode(token_ids[:tokens])
+
+    def _drafts(self, drafter: Drafter | None) -> EngineOptions:
+        return {"draft": self._draft, "drafter": drafter} if drafter else {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

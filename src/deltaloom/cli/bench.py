@@ -24,7 +24,9 @@ WORKLOAD_HELP = (
     "(the peak with that context full), busy (decode beside another busy process), streams (8 at once), conversation, "
     "cached (a long prompt again, from memory and from disk) and pause (in a stream, as a long prompt arrives). "
     "Only these draft, each against plain decoding: drafting (with the MTP head, unless --drafter says otherwise), "
-    "editing (a passage repeated with small edits), drafting-streams and drafting-prefill. Repeatable."
+    "editing (a passage repeated with small edits), drafting-streams and drafting-prefill. Through a server: "
+    "http (against the Python API), http-single, http-streams, http-conversation, http-drafting, http-schema (the "
+    "cost of a JSON schema) and http-agent (the wait before a cached turn). Repeatable."
 )
 ADVANTAGE_NOTE = "Medians. The advantage is the median of each round's ratio, and above 1 where deltaloom does better."
 

@@ -59,7 +59,7 @@ def serve_until_stopped(app: ASGIApp, listener: socket.socket, drain_seconds: in
     server = uvicorn.Server(config)
     for number in signal.SIGTERM, signal.SIGINT:  # uvicorn raises it again when done, before the model is closed.
         signal.signal(number, server.handle_exit)
-    sys.setswitchinterval(0.001)  # While a long prompt is tokenised, each step and each write waits this for the GIL.
+    sys.setswitchinterval(0.0005)  # While a long prompt is tokenised, each step and each write waits this for the GIL.
     gc.freeze()  # A full collection would walk every imported object, and hold up a step for tens of milliseconds.
     listener.listen(config.backlog)
     ready()

@@ -10,7 +10,7 @@ from typing import get_args
 
 from deltaloom.bench.figures import Rounds
 from deltaloom.bench.rig import Rig
-from deltaloom.bench.workloads import batching, drafting, reuse, single, startup
+from deltaloom.bench.workloads import batching, drafting, reuse, serving, single, startup
 from deltaloom.options import Drafter
 
 
@@ -44,4 +44,11 @@ WORKLOADS = {
     "editing": Workload(drafting.editing, drafting.EDIT_CONTEXT, chat=True, mtp_with=("mtp",)),
     "drafting-streams": Workload(drafting.streams, batching.STREAM_CONTEXT, batching.STREAMS, mtp_with=("mtp",)),
     "drafting-prefill": Workload(drafting.prefill, single.PROMPT + 1, mtp_with=(None, *get_args(Drafter))),
+    "http": Workload(serving.overhead, batching.STREAM_CONTEXT, batching.STREAMS),
+    "http-single": Workload(serving.alone, serving.ALONE_CONTEXT),
+    "http-streams": Workload(serving.streams, batching.STREAM_CONTEXT, batching.STREAMS),
+    "http-conversation": Workload(serving.conversation, reuse.CONVERSATION_CONTEXT, chat=True),
+    "http-drafting": Workload(serving.drafts, drafting.DRAFT_CONTEXT, mtp_with=(None, "mtp")),
+    "http-schema": Workload(serving.schema, serving.ALONE_CONTEXT, chat=True),
+    "http-agent": Workload(serving.agent, serving.AGENT_CONTEXT, chat=True),
 }

@@ -14,7 +14,7 @@ from typing import Any
 
 from deltaloom.backends.cpu.team import Team
 from deltaloom.bench.figures import RATE, Reading, Rounds
-from deltaloom.bench.peer import Peer
+from deltaloom.bench.peer import Peer, Serving
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.workloads.single import ANSWER, LONG_CONTEXT, LONG_PROMPT, warm_up
 from deltaloom.llm import LLM
@@ -39,7 +39,7 @@ def streams(rig: Rig) -> Rounds:
                 start = perf_counter()
                 times = [time for stream in pool.map(partial(_token_times, llm), fresh) for time in stream]
                 ours = len(times) / (perf_counter() - start)
-            peer = _peer_rate(rig.peer, prompts(), fresh) if rig.peer else None
+            peer = peer_rate(rig.peer, prompts(), fresh) if rig.peer else None
             readings = [Reading(f"{STREAMS} streams together", RATE, ours, peer, details={"tokens": len(times)})]
             if calls:  # Only the CPU back end makes any.
                 share = 100 * share_outside(calls, min(times), max(times))
@@ -99,8 +99,12 @@ def _token_times(llm: LLM, prompt: list[int]) -> list[float]:
     return [perf_counter() for piece in pieces for _ in piece.token_ids]
 
 
-def _peer_rate(peer: Peer, warm_ups: list[list[int]], prompts: list[list[int]]) -> float:
-    with ThreadPoolExecutor(STREAMS) as pool, peer.serve(STREAMS * STREAM_CONTEXT, STREAMS) as server:
+def peer_rate(peer: Peer, warm_ups: list[list[int]], prompts: list[list[int]]) -> float:
+    return served_rate(peer.serve(STREAMS * STREAM_CONTEXT, STREAMS), warm_ups, prompts)
+
+
+def served_rate(serving: Serving, warm_ups: list[list[int]], prompts: list[list[int]]) -> float:
+    with ThreadPoolExecutor(STREAMS) as pool, serving as server:
         list(pool.map(partial(server.complete, new_tokens=2), warm_ups))
         start = perf_counter()
         tokens = sum(each.tokens for each in pool.map(partial(server.complete, new_tokens=STREAM_ANSWER), prompts))

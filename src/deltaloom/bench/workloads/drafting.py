@@ -11,7 +11,7 @@ from time import perf_counter
 
 from deltaloom.bench.figures import RATE, RATIO, Reading, Rounds
 from deltaloom.bench.passages import PASSAGES, Passage
-from deltaloom.bench.peer import Completion, Peer
+from deltaloom.bench.peer import Completion, Peer, Serving
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.workloads.batching import STREAM_ANSWER, STREAM_CONTEXT, STREAMS
 from deltaloom.bench.workloads.single import PROMPT
@@ -74,12 +74,12 @@ def drafting(rig: Rig) -> Rounds:
         return lambda llm: [llm.generate(prompt, **options)]
 
     with _pair(rig, DRAFT_CONTEXT, rig.drafter or "mtp") as pair:
-        pair.race(generate(_opening(rig), greedy(DRAFT_ANSWER)), 0)
+        pair.race(generate(opening(rig), greedy(DRAFT_ANSWER)), 0)
         for turn in count():
-            prompt = _opening(rig)
+            prompt = opening(rig)
             plain, drafted = pair.race(generate(prompt, greedy(DRAFT_ANSWER)), turn)
             sampling: GenerationOptions = {"temperature": TEMPERATURE, "seed": rig.random.getrandbits(31)}
-            sampled = pair.race(generate(_opening(rig), greedy(DRAFT_ANSWER) | sampling), turn)
+            sampled = pair.race(generate(opening(rig), greedy(DRAFT_ANSWER) | sampling), turn)
             yield [
                 *_compared("greedy", plain, drafted),
                 *_compared(f"temperature {TEMPERATURE}", *sampled),
@@ -110,7 +110,7 @@ def editing(rig: Rig) -> Rounds:
 
 def streams(rig: Rig) -> Rounds:
     def together() -> Job:
-        prompts = [_opening(rig) for _ in range(STREAMS)]
+        prompts = [opening(rig) for _ in range(STREAMS)]
         return lambda llm: list(pool.map(partial(llm.generate, **greedy(STREAM_ANSWER)), prompts))
 
     with ThreadPoolExecutor(STREAMS) as pool, _pair(rig, STREAM_CONTEXT, rig.drafter or "auto", STREAMS) as pair:
@@ -146,7 +146,7 @@ def _timed(job: Job, llm: LLM) -> Run:
     return Run(job(llm), perf_counter() - start)
 
 
-def _opening(rig: Rig) -> list[int]:
+def opening(rig: Rig) -> list[int]:
     """Some prose to continue, from anywhere in a passage. Random tokens would give a real model nothing to predict."""
     token_ids = rig.tokenizer.encode(rig.random.choice(PASSAGES["prose"]).text)
     return token_ids[rig.random.randrange(len(token_ids) - OPENING) :][:OPENING]
@@ -191,11 +191,9 @@ def _acceptance(drafted_tokens: int, accepted_tokens: int) -> float:
 
 
 def _against_peer(rig: Rig, peer: Peer, prompt: list[int], plain: Run, drafted: Run) -> list[Reading]:
-    depths = PEER_DEPTHS if rig.checkpoint.spec.mtp else ()
-    runs = {depth: _peer_run(peer, depth, _opening(rig), prompt) for depth in (0, *depths)}
-    counts = _counts(drafted)
+    runs, counts = peer_runs(rig, peer, prompt), _counts(drafted)
     readings = [Reading("greedy: both plain", RATE, plain.rate, runs[0][0])]
-    for depth in depths:
+    for depth in filter(None, runs):
         rate, theirs = runs[depth]
         name, accepted = f"greedy: llama.cpp at depth {depth}", _acceptance(theirs.drafted, theirs.accepted)
         readings += [
@@ -206,9 +204,15 @@ def _against_peer(rig: Rig, peer: Peer, prompt: list[int], plain: Run, drafted: 
     return [*readings, Reading("greedy: llama.cpp at its best", RATE, drafted.rate, best, details=counts)]
 
 
-def _peer_run(peer: Peer, depth: int, warm_up: list[int], prompt: list[int]) -> tuple[float, Completion]:
+def peer_runs(rig: Rig, peer: Peer, prompt: list[int]) -> dict[int, tuple[float, Completion]]:
+    """By the depth of its drafts, from 0."""
+    depths = (0, *PEER_DEPTHS) if rig.checkpoint.spec.mtp else (0,)
+    return {depth: served_run(peer.serve(DRAFT_CONTEXT, 1, depth), opening(rig), prompt) for depth in depths}
+
+
+def served_run(serving: Serving, warm_up: list[int], prompt: list[int]) -> tuple[float, Completion]:
     """Tokens a second, and the counts."""
-    with peer.serve(DRAFT_CONTEXT, slots=1, draft_depth=depth) as server:
+    with serving as server:
         server.complete(warm_up, new_tokens=8)
         start = perf_counter()
         completion = server.complete(prompt, DRAFT_ANSWER)

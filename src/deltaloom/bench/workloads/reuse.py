@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Self
 
 from deltaloom.bench.figures import Reading, Rounds
-from deltaloom.bench.peer import Peer, Turn
+from deltaloom.bench.peer import Serving, Turn
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.workloads.single import LONG_CONTEXT, LONG_PROMPT, WARM_UP, warm_up
 from deltaloom.chat.messages import Message
@@ -67,11 +67,15 @@ def conversation(rig: Rig) -> Rounds:
         while True:
             script = Script.fresh(rig)
             seconds, tokens = script.play(partial(_our_turn, llm))
-            peer_seconds, peer_tokens = _peer_play(rig.peer, _greeting(rig), script) if rig.peer else (None, None)
-            yield [
-                Reading("ten requests", "s", seconds, peer_seconds, lower_is_better=True),
-                Reading("prompt tokens computed", "tokens", tokens, peer_tokens, lower_is_better=True),
-            ]
+            yield beside_peer(rig, script, seconds, tokens)
+
+
+def beside_peer(rig: Rig, script: Script, seconds: float, tokens: int) -> list[Reading]:
+    theirs = served_play(rig, rig.peer.serve(CONVERSATION_CONTEXT), script) if rig.peer else (None, None)
+    return [
+        Reading("ten requests", "s", seconds, theirs[0], lower_is_better=True),
+        Reading("prompt tokens computed", "tokens", tokens, theirs[1], lower_is_better=True),
+    ]
 
 
 def cached(rig: Rig) -> Rounds:
@@ -105,9 +109,9 @@ def _our_turn(llm: LLM, messages: list[Message]) -> Turn:
     return Turn(reply.message, reply.usage.prompt_tokens - reply.usage.cached_tokens)
 
 
-def _peer_play(peer: Peer, greeting: list[Message], script: Script) -> tuple[float, int]:
-    with peer.serve(CONVERSATION_CONTEXT) as server:
-        server.chat(greeting, new_tokens=2)
+def served_play(rig: Rig, serving: Serving, script: Script) -> tuple[float, int]:
+    with serving as server:
+        server.chat(_greeting(rig), new_tokens=2)
         return script.play(partial(server.chat, new_tokens=REPLY))
 
 

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from deltaloom.chat.reply import Reply
 from deltaloom.llm import LLM
-from deltaloom.server.dialects.fields import SCHEMA_BYTES, Format, GenerationBody, Schema, new_id
+from deltaloom.server.dialects.fields import Format, GenerationBody, new_id
 from deltaloom.server.failures import ApiError
 from deltaloom.server.job import Event, Json, Writer
 
@@ -17,7 +17,7 @@ MOST_COPIES = 128  # Choices in one request.
 
 
 class NamedSchema(BaseModel):
-    schema_: Schema | None = Field(None, alias="schema")
+    schema_: Json | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Format):
@@ -32,8 +32,8 @@ class ResponseFormat(Format):
 class StructuredOutputs(BaseModel):
     """vLLM's field."""
 
-    json_: Schema | None = Field(None, alias="json")
-    regex: Annotated[str, Field(max_length=SCHEMA_BYTES)] | None = None
+    json_: Json | None = Field(None, alias="json")
+    regex: str | None = None
 
 
 class StreamOptions(BaseModel):
@@ -46,10 +46,8 @@ class ChoicesBody(GenerationBody):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    json_schema: Schema | None = Field(None, validation_alias=AliasChoices("json_schema", "guided_json"))
-    regex: Annotated[str, Field(max_length=SCHEMA_BYTES)] | None = Field(
-        None, validation_alias=AliasChoices("regex", "guided_regex")
-    )
+    json_schema: Json | None = Field(None, validation_alias=AliasChoices("json_schema", "guided_json"))
+    regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
 
     def grammar(self) -> Json:
         structured = self.structured_outputs or StructuredOutputs(json=None)
@@ -73,11 +71,11 @@ class ChoicesWriter(Writer):
 
     def whole(self, prompts: Sequence[Sequence[int]], replies: Sequence[Reply]) -> Json:
         choices = [self._choice(index, prompts[index], reply) for index, reply in enumerate(replies)]
-        return {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, "usage": self._usage(replies)}
+        return {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, **self._totals(replies)}
 
     def closing(self, replies: Sequence[Reply]) -> Iterable[Event]:
         if self._usage_wanted:
-            yield {**self._chunk(), "usage": self._usage(replies)}
+            yield {**self._chunk(), **self._totals(replies)}
         yield "[DONE]"
 
     def failure(self, error: ApiError) -> Iterable[Event]:
@@ -85,6 +83,13 @@ class ChoicesWriter(Writer):
 
     def _chunk(self, *choices: Json) -> Json:
         return {**self._head, "object": self.CHUNK_OBJECT, "choices": choices}
+
+    def _totals(self, replies: Sequence[Reply]) -> Json:
+        """`timings` is as llama.cpp has it, for the first choice. Its clients show speeds from it."""
+        usage, timings = replies[0].usage, replies[0].timings
+        counts = {"prompt_n": usage.prompt_tokens - usage.cached_tokens, "predicted_n": usage.completion_tokens}
+        times = {"prompt_ms": 1000 * timings.prefill_seconds, "predicted_ms": 1000 * timings.decode_seconds}
+        return {"usage": self._usage(replies), "timings": {"cache_n": usage.cached_tokens, **counts, **times}}
 
     def _usage(self, replies: Sequence[Reply]) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -11,19 +11,20 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 from pydantic_core import to_json
 
 from deltaloom.chat.calls import ToolCall
+from deltaloom.chat.schemas import MOST_SCHEMA_BYTES
 from deltaloom.errors import RequestError
 from deltaloom.llm import LLM
 from deltaloom.options import SamplingOptions
 from deltaloom.server.job import Job, Json
 
 LONGEST_LIST = 8192  # Of messages, of a message's parts, or of tools.
-SCHEMA_BYTES = 128 << 10
 MOST_STOPS, LONGEST_STOP = 64, 1024
 
 
 def _small(schema: Json) -> Json:
-    if len(to_json(schema)) > SCHEMA_BYTES:
-        raise ValueError(f"a schema may have at most {SCHEMA_BYTES} bytes")
+    """For tools, whose schemas `LLM.prepare` measures only when a grammar needs them."""
+    if (size := len(to_json(schema))) > MOST_SCHEMA_BYTES:
+        raise ValueError(f"the schema takes {size} bytes, and the limit is {MOST_SCHEMA_BYTES}")
     return schema
 
 
@@ -101,7 +102,7 @@ class Format(BaseModel):
     """The shape that an answer must have."""
 
     type: Literal["text", "json_object", "json_schema"]
-    schema_: Schema | None = Field(None, alias="schema")
+    schema_: Json | None = Field(None, alias="schema")
 
     def json_schema_setting(self) -> Json | None:
         if self.type == "json_schema" and self.schema_ is None:

@@ -1,0 +1,40 @@
+"""Our own server, as a process that answers what the peer's does."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+from deltaloom.bench.launch import as_flags
+from deltaloom.bench.peer import HOST, Completion, Server, free_port
+from deltaloom.bench.processes import spawn
+from deltaloom.options import EngineOptions
+
+
+class OurServer(Server):
+    def complete(self, prompt: list[int], new_tokens: int) -> Completion:
+        """Streamed, which costs the server most, and each event is read as a client would."""
+        body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+        try:
+            with closing(HTTPConnection(HOST, self.port)) as connection:
+                data = json.dumps(body | {"stream_options": {"include_usage": True}})
+                connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
+                *_, last = (json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {"))
+            usage, details = last["usage"], last["usage"]["completion_tokens_details"]
+        except (OSError, HTTPException, ValueError, KeyError) as error:
+            raise self.child.failure(f"gave no whole stream: {error!r}") from None
+        return Completion(usage["completion_tokens"], details["drafted_tokens"], details["accepted_tokens"])
+
+
+@contextmanager
+def serve(model: Path | str, options: EngineOptions) -> Iterator[Server]:
+    port = free_port()
+    command = [sys.executable, "-m", "deltaloom", "serve", *as_flags(options), f"--port={port}", "--", model]
+    keyless = {name: value for name, value in os.environ.items() if name != "DELTALOOM_API_KEY"}
+    with spawn("deltaloom serve", command, piped=False, environment=keyless) as child:
+        server = OurServer(child, port)
+        server.wait_until_ready()
+        yield server

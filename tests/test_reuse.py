@@ -91,19 +91,20 @@ def test_a_second_turn_reuses_the_first_prompt_and_the_reply_where_the_template_
     assert ask(llm, second, think, template).usage.cached_tokens >= least
 
 
-@pytest.mark.parametrize(("rounds", "snapshots"), [(3, None), (20, 6)])
+@pytest.mark.parametrize(("rounds", "snapshots", "tools"), [(3, None, TOOLS), (20, 6, None)])
 def test_a_tool_loop_computes_only_new_tokens_and_the_next_question_reuses_the_last(
-    load, ask, template, rounds, snapshots
+    load, ask, template, rounds, snapshots, tools
 ):
     llm, messages = load(chat_template=template, snapshots=snapshots), [SYSTEM, user(1)]
-    question_end = before_generation_prompt(llm, messages, True, TOOLS)
-    ask(llm, messages, True, template, tools=TOOLS)
+    question_end = before_generation_prompt(llm, messages, True, tools)
+    ask(llm, messages, True, template, tools=tools)
     for number in range(rounds):
-        known = before_generation_prompt(llm, messages, True, TOOLS)
-        messages += [called(number), {"role": "tool", "content": text(-number, 40)}]
-        assert llm.chat(messages, think=True, tools=TOOLS, **SETTINGS).usage.cached_tokens >= known
+        known = before_generation_prompt(llm, messages, True, tools)
+        words = {"role": "assistant", "reasoning_content": "I look.", "content": text(number, 5)}
+        messages += [called(number) if tools else words, {"role": "tool", "content": text(-number, 40)}]
+        assert llm.chat(messages, think=True, tools=tools, **SETTINGS).usage.cached_tokens >= known
     messages += [{"role": "assistant", "reasoning_content": "Done.", "content": "In the cave."}, user(2)]
-    assert ask(llm, messages, True, template, tools=TOOLS).usage.cached_tokens >= question_end
+    assert ask(llm, messages, True, template, tools=tools).usage.cached_tokens >= question_end
 
 
 @pytest.mark.parametrize("think", [False, True])

@@ -17,7 +17,7 @@ from deltaloom.backends.program import Progress, silent
 from deltaloom.call import Call, receive
 from deltaloom.chat.guide import Guides, is_formatted
 from deltaloom.chat.messages import Message, ToolUse
-from deltaloom.chat.parser import CALL, ReplyParser
+from deltaloom.chat.parser import ReplyParser
 from deltaloom.chat.reply import Piece, Reply, ReplyReader
 from deltaloom.chat.tokens import refuse_far_too_long
 from deltaloom.engine.checkpoint import Checkpoint
@@ -196,8 +196,9 @@ class LLM:
         if formatted and given.get("continue_final"):
             raise RequestError("json_schema and regex shape a whole answer, so they cannot go with continue_final")
         # The tools stay in the prompt, so that the cache still hits, but the model cannot start a call.
-        if given.get("tool_choice") == "none" and len(opener := self._tokenizer.encode(CALL)) == 1:
-            given["logit_bias"] = {**(given.get("logit_bias") or {}), opener[0]: -LARGEST_BIAS}
+        if given.get("tool_choice") == "none":
+            banned = dict.fromkeys(self._guides.call_token, -LARGEST_BIAS)
+            given["logit_bias"] = {**(given.get("logit_bias") or {}), **banned}
         parser = ReplyParser(prompt.thinking, tools.schemas, several=tools.several, verbatim=formatted)
         guide = self._guides.make(given, prompt.thinking, tools)
         return self._call(prompt.token_ids, given, parser, guide=guide, outline=prompt.outline)

@@ -13,8 +13,9 @@ def tiny(tiny_checkpoint, tiny_tokenizer):
 
 @pytest.fixture(scope="session", params=["tiny", "qwen"])
 def steering(request, tiny):
+    """The second is an older Qwen vocabulary, which has no tokens for the tags, and so must spell them out."""
     if request.param == "tiny":
         return tiny
     if not (path := SHARED / "vocab" / "ggml-vocab-qwen35.gguf").exists():
         pytest.skip("Qwen's vocabulary is not in the repository")
-    return Steering(gguf_tokenizer.load_tokenizer(read_gguf(path).metadata), 248_320)
+    return Steering(gguf_tokenizer.load_tokenizer(read_gguf(path).metadata), 151_936)

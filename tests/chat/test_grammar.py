@@ -128,13 +128,28 @@ def test_a_second_call_needs_parallel_tool_calls(tiny, several):
 
 
 def test_with_a_schema_and_tools_the_model_may_answer_or_call(tiny):
-    texts = '{"name": "Ann", "age": 7}', '{\n  "name": "Ann",\n  "age": 7\n}', written("now", [], True), "Hello"
+    texts = '{"name": "Ann", "age": 7}', '{"name":"Ann","age":7}', written("now", [], True), "Hello"
     assert [tiny.accepts(text, tools=TOOLS, json_schema=PERSON) for text in texts] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("more", "is_open"),
+    [
+        ({}, False),
+        ({"additionalProperties": True}, True),
+        ({"required": ["a", "b"]}, True),
+        ({"allOf": [{"type": "object", "properties": {"b": INTEGER}}]}, True),
+        ({"$ref": "#/$defs/b", "$defs": {"b": {"type": "object", "properties": {"b": INTEGER}}}}, True),
+    ],
+)
+def test_an_object_gets_no_unlisted_property_unless_its_schema_asks_for_one(tiny, more, is_open):
+    schema = {"type": "object", "properties": {"a": INTEGER}, **more}
+    assert tiny.accepts('{"a": 1, "b": 2}', json_schema=schema) == is_open
 
 
 @pytest.mark.parametrize("space", [" ", "\n"])
 def test_whitespace_cannot_go_on_for_ever(tiny, space):
-    assert not tiny.write(tiny.guide(json_schema=PERSON), "{" + space * 100)
+    assert not tiny.write(tiny.guide(json_schema=PERSON), "{" + space * 2)
 
 
 def nested(depth):

@@ -45,6 +45,11 @@ def test_a_closing_tag_that_is_spelt_out_starts_the_answer_and_takes_nothing_wit
     assert ReplyParser(True, {}, verbatim=True).finish("So </think>\n\nyes").text == "yes"
 
 
+def test_a_required_call_opens_with_its_own_token(tiny):
+    allowed = np.flatnonzero(tiny.allowed(tiny.guide(**CALLING)))
+    assert allowed.tolist() == tiny.tokenizer.encode("<tool_call>")
+
+
 @pytest.mark.parametrize("settings", [{}, {"regex": "[ab]{1,3}c?"}, {"json_schema": {"type": "boolean"}}, CALLING])
 def test_drafts_that_are_taken_back_leave_no_trace(tiny, settings):
     """Drafts cross the end of the reasoning and the end of the answer, as a drafter's do."""

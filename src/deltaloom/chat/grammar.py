@@ -13,6 +13,7 @@ from deltaloom.chat.schemas import (
     branches,
     check_regex,
     check_schema,
+    close_objects,
     constants,
     items,
     own_types,
@@ -23,8 +24,8 @@ MOST_GRAMMAR_BYTES = 8 * MOST_SCHEMA_BYTES
 LONGEST_COUNTED = 128  # Each character of a bare string with a limit on its length takes a walk of the vocabulary.
 MOST_REQUIRED = 63  # A rule's parameter has 64 bits, to say which arguments have come. The last is for all the rest.
 
-# Enough for any indentation. Without a bound, a model that is lost writes whitespace until the context is full.
-_ANSWER_STYLE = {"whitespace_pattern": r"[ \t]{1,2}|\n[ \t]{0,64}"}
+# One space at most: indentation costs steps, and a model that is lost would write nothing else.
+_ANSWER_STYLE = {"whitespace_pattern": "[ ]"}
 # As templates write arguments. A tool's schema was not written for a grammar, so what cannot be enforced is let go.
 _ARGUMENT_STYLE = {
     "whitespace_flexible": False,
@@ -52,7 +53,8 @@ class Grammar:
         return "\n".join([_OPTIONS, f"start: {' | '.join(self._answers)}", *self._lines])
 
     def allow_json(self, schema: object) -> None:
-        self._answers.append(self._json(check_schema(schema, "json_schema"), _ANSWER_STYLE))
+        close_objects(checked := check_schema(schema, "json_schema"))
+        self._answers.append(self._json(checked, _ANSWER_STYLE))
 
     def allow_regex(self, pattern: str) -> None:
         check_regex(pattern, "the regex")

@@ -4,13 +4,14 @@ import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.chat.messages import ToolUse
-from deltaloom.chat.parser import ANSWER_GAP, THINK, THINK_END
+from deltaloom.chat.parser import ANSWER_GAP, CALL, THINK, THINK_END
 from deltaloom.engine.request import Guide
 from deltaloom.errors import RequestError
 from deltaloom.formats.tokenizer import Tokenizer
@@ -32,6 +33,7 @@ class _Answer:
     reasoning: Mask  # Anything but a control token: the turn must not end before its answer.
     closing: Mask  # The same, for the last character of a `</think>` that is spelt out.
     ended: Mask
+    opening: Mask | None  # A call's own token. A model that would rather not call spells the tag out, and is lost.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,9 @@ class ReplyGuide:
             return None
         if state.phase == "reasoning":
             return answer.closing if state.tail.endswith(_CLOSING[:-1]) else answer.reasoning
-        return answer.ended if state.phase == "ended" else answer.matcher.mask()
+        if state.phase == "ended":
+            return answer.ended
+        return answer.matcher.mask() if state.matched or answer.opening is None else answer.opening
 
     def advance(self, token: int) -> None:
         self._states.append(self._after(self._states[-1], token))
@@ -100,6 +104,11 @@ class Guides:
         self._lock = threading.Lock()
         self._matchers: Matchers | None = None
 
+    @cached_property
+    def call_token(self) -> list[int]:
+        """The token that opens a tool call, or nothing if the vocabulary has none for that."""
+        return token_ids if len(token_ids := self._tokenizer.encode(CALL)) == 1 else []
+
     def make(self, settings: Settings, thinking: bool, tools: ToolUse) -> Guide | None:
         """None if the reply is free. `thinking` says that the prompt has opened a think block."""
         budget = settings.get("thinking_budget")
@@ -130,7 +139,8 @@ class Guides:
         controls = [*stops, *self._tokenizer.control_tokens.values()]
         reasoning = mask_of(controls, self._vocab, allowed=False)
         closing = reasoning & mask_of(matchers.overshooting, self._vocab, allowed=False)
-        return _Answer(matchers.compile(str(grammar)), reasoning, closing, mask_of(stops, self._vocab))
+        opening = mask_of(self.call_token, self._vocab) if tools.required and self.call_token else None
+        return _Answer(matchers.compile(str(grammar)), reasoning, closing, mask_of(stops, self._vocab), opening)
 
 
 def is_formatted(settings: Settings) -> bool:

@@ -52,6 +52,23 @@ def check_regex(pattern: str, what: str) -> None:
         raise RequestError(f"{what} ends in a lone backslash")
 
 
+def close_objects(schema: dict[str, Any]) -> None:
+    """Makes each object that lists its properties take no others, unless it says so: models invent more without end.
+
+    A schema that intersects objects is left as it is, since each part would then forbid the others' properties.
+    """
+    nodes = [node for _, node in _objects(schema, "the schema")]
+    for node in nodes:
+        alternatives, own = node.keys() & {"anyOf", "$ref"}, node.keys() & {"properties", "required"}
+        if node.keys() & {"allOf", "oneOf"} or (alternatives and own):
+            return
+    for node in nodes:
+        if node.get("type") == "object" and isinstance(listed := node.get("properties"), dict) and listed:
+            unlisted = [name for name in items(node.get("required")) if str(name) not in listed]
+            if not unlisted and not node.keys() & {"patternProperties", "minProperties"}:
+                node.setdefault("additionalProperties", False)
+
+
 def _objects(schema: dict[str, Any], what: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each JSON object in a schema with its depth, the shallowest first."""
     level: list[Any] = [schema]

@@ -1,4 +1,6 @@
-"""Fills every slot, KV page and snapshot, and prints the peak resident memory beside the announced total. Linux only.
+"""Takes a server to all its limits, and prints its peak resident memory beside the announced total. Linux only.
+
+It fills every snapshot, slot and KV page, then the queue, and then sends the largest requests that are read.
 
 python scripts/peak_memory.py MODEL --slots 4 --context 1024
 """
@@ -6,40 +8,62 @@ python scripts/peak_memory.py MODEL --slots 4 --context 1024
 import json
 import random
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack
 
+import httpx2
 import typer
 
-import deltaloom.cli.main  # noqa: F401 - What every command imports is part of the figure.
-from deltaloom import LLM
+from deltaloom.bench.served import serve
 from deltaloom.cli.arguments import Model, with_option_groups
+from deltaloom.engine.budget import body_bytes, text_bytes
 from deltaloom.options import EngineOptions
+from deltaloom.report.plan import report_plan
 
 ANSWER_TOKENS = 16
 WORDS = "fox", "key", "bell", "cave", "red", "river", "once", "story"
 
 
-def fill(llm: LLM) -> None:
-    def ask(seed: int, length: int) -> None:
-        prompt = random.Random(seed).choices(range(llm.vocab), k=max(length - ANSWER_TOKENS, 1))
-        llm.generate(prompt, max_tokens=ANSWER_TOKENS, ignore_eos=True, repetition_penalty=1.1, seed=seed)
+def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: int) -> None:
+    def completion(seed: int) -> dict[str, object]:
+        prompt = random.Random(seed).choices(range(vocab), k=max(context - ANSWER_TOKENS, 1))
+        return {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "repetition_penalty": 1.1}
 
-    def chat(seed: int) -> None:
-        text = " ".join(random.Random(seed).choices(WORDS, k=8))
-        llm.chat([{"role": "user", "content": text}], max_tokens=4)
+    def ask(seed: int) -> None:
+        http.post("/v1/completions", json=completion(seed)).raise_for_status()
 
-    with ThreadPoolExecutor(llm.slots) as pool:
-        list(pool.map(chat, range(llm.slots + llm.snapshots)))
-        list(pool.map(ask, range(max(llm.slots, 2)), [llm.context] * max(llm.slots, 2)))
+    def chat(text: object) -> int:
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 4, "json_schema": {"type": "object"}}
+        return http.post("/v1/chat/completions", json=body).status_code
+
+    with ThreadPoolExecutor(slots) as pool:
+        texts = [" ".join(random.Random(seed).choices(WORDS, k=8)) for seed in range(slots + snapshots)]
+        assert set(pool.map(chat, texts)) == {200}
+        list(pool.map(ask, range(max(slots, 2))))
+    with ExitStack() as waiting:
+        for seed in range(10_000):
+            body = completion(seed) | {"stream": True, "n": 4}
+            if waiting.enter_context(http.stream("POST", "/v1/completions", json=body)).status_code == 429:
+                break
+    time.sleep(0.5)  # For those to be cancelled.
+    largest = "1" * (text_bytes(context) - 1000), "fox " * (body_bytes(context) // 4 - 100) + "🦊"
+    assert {chat(text) for text in (*largest, [{"text": "fox " * (1 + context // 4000)}] * 8000)} == {400}
 
 
 @with_option_groups
 def main(model: Model, *, engine: EngineOptions) -> None:
-    with LLM(model, **engine) as llm:
-        fill(llm)
-        peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-        print(json.dumps({"announced_bytes": llm.memory_bytes, "peak_bytes": peak, "share": peak / llm.memory_bytes}))
+    fitted = report_plan(model, engine).fitted
+    sizes = {name: getattr(fitted.capacity, name) for name in ("context", "slots", "snapshots")}
+    limits = httpx2.Limits(max_connections=None)
+    with (
+        serve(model, engine | sizes) as server,
+        httpx2.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=None, limits=limits, trust_env=False) as http,
+    ):
+        fill(http, fitted.plan.sizes["vocab"], **sizes)
+        announced = float(re.findall(r"^deltaloom_memory_announced_bytes (\S+)", http.get("/metrics").text, re.M)[0])
+        peak = server.child.peak_memory()
+    print(json.dumps({"announced_bytes": int(announced), "peak_bytes": peak, "share": peak / announced}))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def refusal(response, status):
         (b"[]", 400, "the body"),
         (b"[" * 65 + b"]" * 65, 400, "nested more than 64"),
         (b"[" * 1_000_000, 400, "nested more than 64"),
-        (b"[" + b"{}," * 200_000 + b"0]", 400, "JSON values"),
+        (b"[" + b"{}," * 20_000 + b"0]", 400, "objects and arrays"),
+        (b"[" + b"0," * 100_000 + b"0]", 400, "keys and values"),
+        (b'"' * 1_000_000, 400, "keys and values"),
         (b" " * (body_bytes(CONTEXT) + 1), 413, f"{body_bytes(CONTEXT)} bytes"),
     ],
     ids=lambda value: str(value)[:24],
@@ -84,6 +86,7 @@ def test_a_setting_out_of_range_is_refused_before_a_stream_begins(server, path, 
         ("/v1/completions", {"prompt": [1] * 16_000, "n": 128}, "fewer at a time"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "whole conversation"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
+        ("/tokenize", {"messages": None, "prompt": "a " * 200_000}, "in parts"),
         ("/detokenize", {"tokens": [10**30]}, "out of range"),
     ],
 )
@@ -124,7 +127,7 @@ def test_an_image_is_refused_and_not_fetched(server, dialect):
 
 
 def test_a_schema_past_its_limit(server, dialect):
-    schema = takes(**{f"field_{number}": "string" for number in range(8000)})
+    schema = takes() | {"description": "long " * 60_000}
     with pytest.raises(BAD_REQUEST, match="the limit is 262144"):
         dialect(server).ask("Hello", schema=schema)
     with pytest.raises(BAD_REQUEST, match="the limit is 262144"):

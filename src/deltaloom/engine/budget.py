@@ -22,12 +22,22 @@ REQUEST_BYTES = 256 << 10  # A running request's thread and objects.
 HELD_TOKEN_BYTES = 96  # A token of a request: in the tokenizer, then in lists and in the prefix cache.
 PENALISED_TOKEN_BYTES = 128  # A distinct token of a request, in its sampler.
 DISK_BYTES = 12 << 20  # The pieces that the cache folder's threads hash, read and write. A toy model has fewer.
-QUEUE_BYTES = 16 << 20  # What the server lets waiting requests hold.
+
+SERVER_BYTES = 26 << 20  # FastAPI, uvicorn, Jinja and llguidance.
+GRAMMAR_TOKEN_BYTES = 200  # For each token of the vocabulary: llguidance's tables, which the server builds at start.
+QUEUE_BYTES = 12 << 20  # What the server lets waiting requests hold.
+# Parsing, rendering and tokenising the one request that is being read, at the limits below, and the remembered turns.
+READING_BYTES, READING_TOKEN_BYTES = 16 << 20, 400
 
 
 def body_bytes(context: int) -> int:
     """The largest body that the server reads."""
-    return max(2 << 20, 16 * context)
+    return (1 << 20) + 16 * context
+
+
+def text_bytes(context: int) -> int:
+    """The most text that is tokenised with no sign that it fits the context."""
+    return (128 << 10) + 8 * context
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, g
         interpreter=INTERPRETER_BYTES,
         tokenizer=vocab * (GGUF_TOKEN_BYTES if gguf else JSON_TOKEN_BYTES),
         requests=request * sizes["sequences"],
+        server=SERVER_BYTES + QUEUE_BYTES + READING_BYTES + READING_TOKEN_BYTES * context,
+        grammars=vocab * GRAMMAR_TOKEN_BYTES,
     )
     allowances.update(footprint.allowances(sizes, quantising=bool(options.get("quant"))))
     allocations = footprint.allocations(sizes)

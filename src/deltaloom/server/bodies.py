@@ -13,7 +13,6 @@ from deltaloom.server.failures import ApiError
 
 UPLOAD_SECONDS = 60
 DEEPEST = 64
-SPARE_VALUES = 1 << 17  # A body may have this many JSON values, and one for each token of the context.
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -34,14 +33,16 @@ async def receive_body(request: Request, hold: Hold, most_bytes: int) -> bytes:
 
 def parse_body(body: bytes, context: int) -> Any:
     """Measures the structure first: a value of two bytes takes sixty once it is parsed."""
-    most_values = SPARE_VALUES + context
-    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * most_values)
-    skeleton = b"".join(parts[::2])  # What lies outside strings.
+    most_values, most_containers = (1 << 16) + context, (1 << 13) + context // 8
+    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote that is left opens or closes a string.
+    _check_count(plain.count(b'"') // 2, most_values, "keys and values")
+    skeleton = b"".join(plain.split(b'"')[::2])
+    _check_count(skeleton.count(b",") + skeleton.count(b":"), most_values, "keys and values")
     brackets = skeleton.translate(None, _NOT_BRACKETS)
-    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * most_values]), default=0) > DEEPEST:
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * most_containers + 1])
+    if max(depths, default=0) > DEEPEST:
         raise RequestError(f"the body is nested more than {DEEPEST} deep")
-    if skeleton.count(b",") + len(brackets) // 2 > most_values:
-        raise RequestError(f"the body has more than {most_values} JSON values")
+    _check_count(len(brackets) // 2, most_containers, "objects and arrays")
     try:
         return from_json(body, allow_inf_nan=False)
     except ValueError as error:
@@ -51,3 +52,8 @@ def parse_body(body: bytes, context: int) -> Any:
 def _check_size(nbytes: int, most_bytes: int) -> None:
     if nbytes > most_bytes:
         raise ApiError(413, f"the body is larger than the limit of {most_bytes} bytes")
+
+
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise RequestError(f"the body has {count} {what}, and the limit is {most}")

@@ -6,6 +6,7 @@ from asyncio import CancelledError
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
+from traceback import clear_frames
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -54,6 +55,7 @@ class Visits:
             visit.status = CLIENT_LEFT
         except (Exception, CancelledError) as error:  # The latter, when the time to drain is up.
             failure = explain(error) if isinstance(error, Exception) else ApiError(503, "the server is stopping")
+            clear_frames(error.__traceback__)  # They hold the body, in a cycle that might not be collected for long.
             begun = visit.status is not None
             visit.status = failure.status
             if not begun:

@@ -2,6 +2,7 @@
 
 from pydantic import AliasChoices, Field
 
+from deltaloom.engine.budget import text_bytes
 from deltaloom.errors import RequestError
 from deltaloom.llm import LLM
 from deltaloom.server.dialects.chat import ChatMessage, ChatPrompt
@@ -19,6 +20,8 @@ class TokenizeBody(QueryBody, ChatPrompt):
         if self.messages is not None:
             tokens = llm.chat_tokens([message.as_message() for message in self.messages], **self.prompt_settings())
         elif self.prompt is not None:
+            if len(self.prompt.encode()) > (most := text_bytes(llm.context)):
+                raise RequestError(f"the text has more than the limit of {most} bytes; tokenise it in parts")
             tokens = llm.tokenize(self.prompt)
         else:
             raise RequestError('give a "prompt" or "messages"')

@@ -25,7 +25,7 @@ ANSWER_TOKENS = 16
 WORDS = "fox", "key", "bell", "cave", "red", "river", "once", "story"
 
 
-def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: int) -> None:
+def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: int, turns: int) -> None:
     def completion(seed: int) -> dict[str, object]:
         prompt = random.Random(seed).choices(range(vocab), k=max(context - ANSWER_TOKENS, 1))
         return {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "repetition_penalty": 1.1}
@@ -37,7 +37,15 @@ def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: i
         body = {"messages": [{"role": "user", "content": text}], "max_tokens": 4, "json_schema": {"type": "object"}}
         return http.post("/v1/chat/completions", json=body).status_code
 
+    def converse(seed: int) -> None:
+        messages, rng = [], random.Random(seed)
+        for _ in range(turns):
+            messages.append({"role": "user", "content": " ".join(rng.choices(WORDS, k=8))})
+            answer = http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 8})
+            messages.append(answer.raise_for_status().json()["choices"][0]["message"])
+
     with ThreadPoolExecutor(slots) as pool:
+        list(pool.map(converse, range(slots)))
         texts = [" ".join(random.Random(seed).choices(WORDS, k=8)) for seed in range(slots + snapshots)]
         assert set(pool.map(chat, texts)) == {200}
         list(pool.map(ask, range(max(slots, 2))))
@@ -52,7 +60,8 @@ def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: i
 
 
 @with_option_groups
-def main(model: Model, *, engine: EngineOptions) -> None:
+def main(model: Model, turns: int = 0, *, engine: EngineOptions) -> None:
+    """Each slot first holds a conversation of that many turns."""
     fitted = report_plan(model, engine).fitted
     sizes = {name: getattr(fitted.capacity, name) for name in ("context", "slots", "snapshots")}
     limits = httpx2.Limits(max_connections=None)
@@ -60,7 +69,7 @@ def main(model: Model, *, engine: EngineOptions) -> None:
         serve(model, engine | sizes) as server,
         httpx2.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=None, limits=limits, trust_env=False) as http,
     ):
-        fill(http, fitted.plan.sizes["vocab"], **sizes)
+        fill(http, fitted.plan.sizes["vocab"], **sizes, turns=turns)
         announced = float(re.findall(r"^deltaloom_memory_announced_bytes (\S+)", http.get("/metrics").text, re.M)[0])
         peak = server.child.peak_memory()
     print(json.dumps({"announced_bytes": int(announced), "peak_bytes": peak, "share": peak / announced}))

@@ -13,7 +13,7 @@ import pytest
 
 from deltaloom import LLM, Checkpoint, CheckpointError, RequestError
 from deltaloom.backends.cpu.tiling import RUN_TOKENS, SEGMENT
-from deltaloom.engine import engine
+from deltaloom.engine import stepper
 from deltaloom.engine.radix import common_length
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 from tests.chat.steering import tool
@@ -236,18 +236,19 @@ def test_prompts_never_see_each_others_secrets(load, same_logits):
 
 @pytest.mark.parametrize("kv", ["f16", "q8"])
 @pytest.mark.parametrize("block", sorted({4, 16, RUN_TOKENS, PAGE_TOKENS, SEGMENT, Capacity.rows, 1024}))
-def test_prompts_around_each_block_size_repeat_and_extend_exactly(load, same_logits, block, kv):
-    llm, cold = load(kv=kv), load(snapshots=0, kv=kv)
+@pytest.mark.parametrize("draft", ["off", 4])
+def test_prompts_around_each_block_size_repeat_and_extend_exactly(load, same_logits, block, kv, draft):
+    llm, cold = load(kv=kv, draft=draft), load(snapshots=0, kv=kv, draft="off")
     for length in range(2 * block - 1, 2 * block + 3):
         tokens = random.Random(length).choices(range(700), k=length + 50)
         for end, least in (length, 0), (length, length - 1), (length + 1, length - 1), (length + 50, length - 1):
-            reply, expected = (each.generate(tokens[:end], **SETTINGS | {"max_tokens": 3}) for each in (llm, cold))
+            reply, expected = (each.generate(tokens[:end], **SETTINGS | {"max_tokens": 6}) for each in (llm, cold))
             assert reply.token_ids == expected.token_ids
             assert least <= reply.usage.cached_tokens < end
 
 
 def test_a_cancelled_prefill_stops_within_a_step_and_its_retry_goes_on_from_there(load, ask, monkeypatch):
-    llm, steps, run_step = load(), [], engine.run_step
+    llm, steps, run_step = load(), [], stepper.run_step
 
     def cancel_in_the_fourth(program, batch):
         steps.append(batch[0].position + len(batch[0].tokens))
@@ -256,7 +257,7 @@ def test_a_cancelled_prefill_stops_within_a_step_and_its_retry_goes_on_from_ther
         return run_step(program, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "run_step", cancel_in_the_fourth)
+        patch.setattr(stepper, "run_step", cancel_in_the_fourth)
         assert llm.chat([SYSTEM, user(1)], think=False).finish_reason == "cancelled"
     assert len(steps) == 4
     assert ask(llm, [SYSTEM, user(1)]).usage.cached_tokens == steps[-1]

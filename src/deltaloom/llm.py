@@ -88,7 +88,7 @@ class LLM:
 
         program = load_program(fitted.device, plan, tensors, self.threads, progress, fitted.compiler_bytes)
         identify = partial(fingerprint, spec, tensors, plan, program.numerics)
-        self._engine = Engine(program, plan, capacity, identify, disk)
+        self._engine = Engine(program, plan, capacity, identify, disk, fitted.drafting)
         self._finalizer = weakref.finalize(self, self._engine.close)  # Also runs when the interpreter exits.
 
     def __enter__(self) -> Self:

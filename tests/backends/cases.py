@@ -1,13 +1,13 @@
 """Small plans at awkward sizes: each kernel alone, and the chains of kernels that a back end may fuse."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.step import Chunk, Draw
+from deltaloom.backends.step import Carry, Chunk, Draw
 from deltaloom.formats import dtypes
 from deltaloom.formats.dtypes import BF16, F16, F32, FLOAT_TYPES, WEIGHT_TYPES, DType
 from deltaloom.formats.quantize import quantize
@@ -64,6 +64,22 @@ def ragged(*sequences: tuple[int, ...]) -> list[Batch]:
 RECURRENT = ragged((0, 1, 1, 2), (0, 33, 0, 70), (5, 2, 32, 1), (0, 0, 3, 0), (1, 1, 0, 0))
 # Chunks that start on, end on and straddle the edges of pages and of attention's segments.
 PAGED = ragged((0, 1, 2, 0), (0, 63, 1, 1), (250, 5, 1, 1), (511, 3, 0, 1), (760, 21, 0, 1))
+
+
+def carried(batches: list[Batch], *carries: tuple[Carry, ...]) -> list[Batch]:
+    """Gives each step's chunks these carries, in order of their slots."""
+    ordered = zip((sorted(batch, key=lambda chunk: chunk.slot) for batch in batches), carries, strict=True)
+    return [[replace(chunk, carry=carry) for chunk, carry in zip(*pair, strict=True)] for pair in ordered]
+
+
+# Verifies that keep and that store their pending rows, a prompt longer than a run after pending rows, and a flush.
+CARRIED = carried(
+    ragged((4, 3, 6, 40), (9, 3, 6, 40)),
+    (Carry(1, 0, False, True), Carry(0, 6, False, True)),
+    (Carry(1, 2, False, True), Carry(0, 9, True, True)),
+    (Carry(1, 7, True), Carry(0, 1, True)),
+)
+CARRIED.append([replace(chunk, tokens=(), draws=(), carry=Carry(chunk.slot, 2, True)) for chunk in CARRIED[0]])
 
 
 def stored(dtype: DType, shape: tuple[int, int], data: NDArray) -> Tensor:
@@ -153,6 +169,15 @@ def extreme_matmul(net: Net, dtype: DType) -> None:
     net(op.MATMUL, "y", x=x, weight=net.weight(stored(dtype, (len(fills), depth), blocks)))
 
 
+def listed_matmul(net: Net, dtype: DType, matrix: Callable[..., Tensor]) -> None:
+    x = net.input(exact_activations(net, dtype, depth := 2 * max(dtype.block, 13)))
+    net(op.LISTED_MATMUL, "y", x=x, weight=net.weight(matrix(net, dtype, VOCAB, depth)))
+
+
+def concat(net: Net) -> None:
+    net(op.CONCAT, "y", x=net.input(21), other=net.input(21), width=fixed(42))
+
+
 def take_rows(net: Net) -> None:
     net(op.TAKE_ROWS, "y", x=net.input(37))
 
@@ -203,7 +228,7 @@ def rope(net: Net, groups: int, dim: int, pairs: int) -> None:
 def attention(net: Net, kv_heads: int, group: int, dim: int, sharpness: float = 2, output: str | None = "y") -> Buffer:
     q = net.input(net.normal(net.rows, kv_heads * group * dim, scale=sharpness))
     pages = {name: paged_state(net, name, kv_heads, dim) for name in ("keys", "values")}
-    return net(op.ATTENTION, output, q=q, k=net.input(kv_heads * dim), v=net.input(kv_heads * dim), **pages)
+    return net(op.ATTENTION, output, skipped=0, q=q, k=net.input(kv_heads * dim), v=net.input(kv_heads * dim), **pages)
 
 
 def attention_q8(net: Net, kv_heads: int, group: int, dim: int, output: str | None = "y") -> Buffer:
@@ -213,20 +238,55 @@ def attention_q8(net: Net, kv_heads: int, group: int, dim: int, output: str | No
     )
     k, v = map(net.input, net.normal(2, net.rows, kv_heads * dim) * sizes.repeat(op.KV_BLOCK, axis=-1))
     q = net.input(kv_heads * group * dim)
-    return net(op.ATTENTION_Q8, output, q=q, k=k, v=v, **coded_pages(net, kv_heads, dim))
+    return net(op.ATTENTION_Q8, output, skipped=0, q=q, k=k, v=v, **coded_pages(net, kv_heads, dim))
+
+
+def attention_past_row_0(net: Net) -> None:
+    pages = {name: paged_state(net, name, 1, 32) for name in ("keys", "values")}
+    net(op.ATTENTION, "y", skipped=1, q=net.input(64), k=net.input(32), v=net.input(32), **pages)
+
+
+def store_kv(net: Net) -> None:
+    pages = {name: paged_state(net, name, 2, 64) for name in ("keys", "values")}
+    net.store(op.STORE_KV, k=net.input(128), v=net.input(128), **pages)
+
+
+def store_kv_q8(net: Net) -> None:
+    net.store(op.STORE_KV_Q8, k=net.input(128), v=net.input(128), **coded_pages(net, 2, 64))
+
+
+def window_ports(net: Net, history: int, channels: int) -> dict[str, object]:
+    return {"window": boundary_state(net, "window", history, channels), "window_stash": net.stash("rows", channels)}
+
+
+def delta_ports(net: Net, key_heads: int, value_heads: int, key_dim: int, value_dim: int) -> dict[str, object]:
+    return {
+        "state": boundary_state(net, "state", value_heads, key_dim, value_dim),
+        "decay_stash": net.stash("decays", value_heads, 0.5),
+        "key_stash": net.stash("stashed_keys", key_heads * key_dim, key_dim**-0.5),
+        "update_stash": net.stash("updates", value_heads * value_dim),
+    }
+
+
+def delay(net: Net, history: int) -> None:
+    net(op.DELAY, "y", x=net.input(48), **window_ports(net, history, 48))
+
+
+def recall(net: Net) -> None:
+    net(op.RECALL, "y", guesses=net.input(48), **window_ports(net, 2, 48))
 
 
 def causal_conv(net: Net, channels: int, taps: int, output: str | None = "y") -> Buffer:
-    weight, window = net.weight(net.normal(channels, taps)), boundary_state(net, "window", taps - 1, channels)
-    return net(op.CAUSAL_CONV, output, x=net.input(channels), weight=weight, window=window)
+    weight, window = net.weight(net.normal(channels, taps)), window_ports(net, taps - 1, channels)
+    return net(op.CAUSAL_CONV, output, x=net.input(channels), weight=weight, **window)
 
 
 def delta_rule(net: Net, key_heads: int, value_heads: int, key_dim: int, value_dim: int, tiled: int) -> None:
     q, k = (net.input(net.normal(net.rows, key_heads * key_dim, scale=key_dim**-0.5)) for _ in "qk")
     decay, beta = net.random.random((2, net.rows, value_heads), np.float32)
     gates = {"log_decay": net.input(-0.2 * decay), "beta": net.input(beta)}
-    state = boundary_state(net, "state", value_heads, key_dim, value_dim)
-    net(op.DELTA_RULE, "y", q=q, k=k, v=net.input(value_heads * value_dim), **gates, state=state, tiled=tiled)
+    state = delta_ports(net, key_heads, value_heads, key_dim, value_dim)
+    net(op.DELTA_RULE, "y", q=q, k=k, v=net.input(value_heads * value_dim), **gates, **state, tiled=tiled)
 
 
 def sample(net: Net) -> None:
@@ -244,8 +304,8 @@ def gated_delta_net(
     )
     q, k = net(op.L2_NORM, x=q, dim=key_dim, scale=key_dim**-0.5), net(op.L2_NORM, x=k, dim=key_dim, scale=0.9)
     gates = {"log_decay": log_decay(net, value_heads, None), "beta": net(op.SIGMOID, x=net.input(value_heads))}
-    state = boundary_state(net, "state", value_heads, key_dim, value_dim)
-    y = net(op.DELTA_RULE, q=q, k=k, v=v, **gates, state=state, tiled=tiled)
+    state = delta_ports(net, key_heads, value_heads, key_dim, value_dim)
+    y = net(op.DELTA_RULE, q=q, k=k, v=v, **gates, **state, tiled=tiled)
     net(op.SILU_GATE, "y", x=normed(net, y, value_dim), other=net.input(values))
 
 
@@ -275,7 +335,9 @@ def norm_then_matmuls(net: Net) -> None:
 
 
 def case(build: Callable[..., object], batches: list[Batch], *arguments: object, tolerance: float = 3e-6) -> Case:
-    name = "-".join(getattr(part, "__name__", str(part)) for part in (build, *arguments))
+    name = "-".join(getattr(part, "__name__", str(part)) for part in (build, *arguments)) + "-carried" * (
+        batches is CARRIED
+    )
     return Case(name, batches, lambda net: build(net, *arguments), tolerance)
 
 
@@ -305,11 +367,23 @@ SINGLE_KERNELS = [
     *(case(attention_q8, PAGED, *sizes) for sizes in [(1, 1, 32), (3, 2, 96), (1, 4, 256)]),
     *(case(causal_conv, RECURRENT, *sizes) for sizes in [(16, 1), (16, 2), (80, 4), (48, 7)]),
     *(case(delta_rule, RECURRENT, *sizes) for sizes in [*GDN_HEADS, (2, 4, 7, 32, 1)]),
+    *(case(causal_conv, CARRIED, 48, taps) for taps in (1, 4, 7)),
+    *(case(delta_rule, CARRIED, *sizes) for sizes in [*GDN_HEADS[1:3], (2, 4, 7, 32, 1)]),
+    *(case(delay, batches, history) for batches in (RECURRENT, CARRIED) for history in (1, 3)),
+    case(
+        recall,
+        [[Chunk(slot, 5, [0], [0], (), Carry(2 - slot, 2 * slot, True), slot // 2 * 2 - 1) for slot in range(3)]],
+    ),
+    *(case(build, PAGED) for build in (store_kv, store_kv_q8)),
+    case(attention_past_row_0, ragged((1, 1, 2), (255, 3, 1))),
+    *(case(listed_matmul, single_chunks(1, 7, 15), dtype, matrix) for dtype, matrix in MATRICES),
+    case(concat, FEW_ROWS),
     case(sample, RECURRENT),
 ]
 
 CHAINS = [
     *(case(gated_delta_net, RECURRENT, *sizes, 4, tolerance=1e-5) for sizes in GDN_HEADS),
+    *(case(gated_delta_net, CARRIED, *sizes, 4, tolerance=1e-5) for sizes in GDN_HEADS[1:4]),
     case(gated_delta_net, RECURRENT, 2, 2, 32, 32, 0, 2, tolerance=1e-5),
     *(case(head_rope, FEW_ROWS, *options) for options in [(True, True), (True, False), (False, True)]),
     *(case(gated_attention, PAGED, *pair) for pair in product([True, False], [attention, attention_q8])),

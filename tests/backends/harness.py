@@ -16,14 +16,15 @@ from deltaloom.backends.step import Chunk, write_batch
 from deltaloom.formats.dtypes import F32
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.buffers import Buffer, Dim, Role
-from deltaloom.plan.builder import Builder, State, Weight
+from deltaloom.plan.builder import Builder, Stash, State, Weight
 from deltaloom.plan.contract import KernelSpec
-from deltaloom.plan.inputs import PAGE_TOKENS, ROWS, Capacity
+from deltaloom.plan.inputs import PAGE_TOKENS, ROWS, STASH_ROWS, STASHES, Capacity
 from deltaloom.plan.plan import Plan
 
 Backend = Callable[..., Program]  # Takes a plan, its tensors and, optionally, a number of threads.
 Batch = Sequence[Chunk]
 Results = dict[str, NDArray[Any]]
+DEPTH, LISTED = 5, 45
 
 # The last has the tiles, zero points and 32-bit sums of AVX-512 VNNI in portable IR, so any processor can check them.
 ISAS = {
@@ -69,6 +70,8 @@ class Net:
             pages=max(page for chunk in chunks for page in chunk.pages) + 2,
             rows=max(row_counts) + 1,
             outputs=max(sum(len(chunk.draws) for chunk in batch) for batch in batches) + 1,
+            depth=DEPTH * any(chunk.carry.tentative or chunk.carry.pending for chunk in chunks),
+            shortlist=LISTED,
         )
         self.batches, self.rows = batches, sum(row_counts)
         self.random = np.random.default_rng(0)
@@ -81,6 +84,9 @@ class Net:
     def __call__(self, kernel: KernelSpec, output: str | None = None, **arguments: Any) -> Buffer:
         self._steps += 1
         return self._builder(kernel, output=output or (f"step{self._steps}" if self._exposed else None), **arguments)
+
+    def store(self, kernel: KernelSpec, **arguments: Any) -> None:
+        self._builder.store(kernel, **arguments)
 
     def normal(self, *shape: int, scale: float = 1.0) -> NDArray[np.float32]:
         return self.random.standard_normal(shape, np.float32) * np.float32(scale)
@@ -99,6 +105,13 @@ class Net:
     def state(self, name: str, initial: NDArray[Any]) -> State:
         self._states[name] = initial
         return State(name, tuple(map(fixed, initial.shape)))
+
+    def stash(self, name: str, width: int, scale: float = 1.0) -> Stash:
+        """Seeded, so that a first step may have pending rows."""
+        if self.capacity.depth:
+            sizes = self.capacity.sizes()
+            self._states[name] = self.normal(sizes["stashes"], sizes["stash_rows"], width, scale=scale)
+        return Stash(name, (STASHES, STASH_ROWS, fixed(width)))
 
     def plan(self) -> Plan:
         return self._builder.plan()
@@ -125,6 +138,9 @@ class Net:
                     program.view(name)[:rows] = values[used[name] : used[name] + rows]
                     program.view(name)[rows:] = np.nan
                     used[name] += rows
+                if "shortlist" in plan.used:  # Each step changes a part of it.
+                    listed = np.random.default_rng(extent.rows).integers(plan.sizes["vocab"], size=LISTED)
+                    program.view("shortlist")[extent.rows :] = listed[extent.rows :]
                 for name in outputs:
                     program.view(name)[...] = np.nan if plan.buffers[name].dtype == F32 else -1
                 program.run(extent)

@@ -32,7 +32,7 @@ def test_outputs_and_final_states_match_the_reference(backend, name):
     net, expected = prepared(name)
     for buffer, actual in net.run(backend).items():
         if actual.dtype == np.float32 and actual.size:
-            tolerance = CASES[name].tolerance * np.nanmax(np.abs(expected[buffer]))
+            tolerance = CASES[name].tolerance * np.abs(expected[buffer][np.isfinite(expected[buffer])]).max()
             assert 0 < tolerance < np.inf
             np.testing.assert_allclose(actual, expected[buffer], rtol=0, atol=tolerance, err_msg=buffer)
         else:
@@ -72,7 +72,7 @@ def first_token_in_q8(backend, x):
     """The results for one token whose key and value are both x."""
     net = Net(single_chunks(1))
     k, v = (net.input(np.float32([x])) for _ in "kv")
-    net(op.ATTENTION_Q8, "y", q=net.input(len(x)), k=k, v=v, **coded_pages(net, 1, len(x)))
+    net(op.ATTENTION_Q8, "y", skipped=0, q=net.input(len(x)), k=k, v=v, **coded_pages(net, 1, len(x)))
     return {name: result[0, 0].ravel() for name, result in net.run(backend).items()}
 
 
@@ -96,7 +96,7 @@ def test_keys_and_values_too_large_for_a_page_are_clipped(any_backend):
     net = Net(single_chunks(1))
     large = np.resize(np.float32([1e5, -np.inf]), (1, 32))
     pages = {name: paged_state(net, name, 1, 32) for name in ("keys", "values")}
-    net(op.ATTENTION, "y", q=net.input(32), k=net.input(large), v=net.input(large), **pages)
+    net(op.ATTENTION, "y", skipped=0, q=net.input(32), k=net.input(large), v=net.input(large), **pages)
     results = net.run(any_backend)
     for stored in results["y"][0, 0], results["keys"][0, 0, 0], results["values"][0, 0, 0]:
         np.testing.assert_array_equal(stored, np.sign(large[0]) * op.HALF_MAX)

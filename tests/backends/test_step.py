@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from deltaloom.backends.step import Chunk, Draw, Edits, run_step
+from deltaloom.backends.step import Carry, Chunk, Draw, Edits, run_step
 from deltaloom.errors import PlanError
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import SEED_HIGH, SEED_LOW, TOP_K, Capacity, Extent
@@ -14,7 +14,7 @@ GOOD = Chunk(slot=1, position=0, tokens=[1, 2], pages=[0], draws=[Draw()])
 
 @pytest.fixture
 def program(tiny_checkpoint):
-    capacity = Capacity(context=128, slots=2, pages=4, rows=8, outputs=3)
+    capacity = Capacity(context=128, slots=2, pages=4, rows=8, outputs=3, depth=1)
     return SummingProgram(build_plan(tiny_checkpoint.spec, tiny_checkpoint.tensors, capacity))
 
 
@@ -25,7 +25,7 @@ def editing(token):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"tokens": [1] * 7}, "no rows, or too many"),
+        ({"tokens": [1] * 7}, "too many rows"),
         ({"tokens": [], "draws": []}, "an empty chunk"),
         ({"tokens": [1] * 3, "draws": [Draw()] * 3}, "too many outputs"),
         ({"tokens": [1], "draws": [Draw()] * 2}, "more outputs than rows"),
@@ -40,6 +40,11 @@ def editing(token):
         ({"pages": [4]}, "a page out of range"),
         ({"pages": [-1]}, "a page out of range"),
         ({"draws": [Draw(temperature=float("nan"))]}, "temperature"),
+        ({"carry": Carry(stash=2)}, "a stash's row out of range"),
+        ({"carry": Carry(pending=6, write_back=True), "position": 9}, "a stash's row out of range"),
+        ({"carry": Carry(pending=4, tentative=True), "position": 9}, "more tentative rows than a stash holds"),
+        ({"carry": Carry(pending=1), "position": 9}, "settled rows after pending ones"),
+        ({"carry": Carry(tentative=True)}, "a stash in use at position 0"),
         ({"draws": [Draw(top_k=-1)]}, "top-k"),
         ({"draws": editing(832)}, "an edited token out of range"),
         ({"draws": editing(-1)}, "an edited token out of range"),
@@ -52,8 +57,17 @@ def test_a_bad_batch_reaches_no_kernel(program, changes, message):
 
 
 def test_an_empty_batch_is_refused(program):
-    with pytest.raises(PlanError, match="no rows"):
+    with pytest.raises(PlanError, match="no sequences"):
         run_step(program, [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"position": 0}, "after a prefix"), ({"tokens": [1, 2]}, "one row"), ({"guess": 3}, "guess")],
+)
+def test_a_bad_draft_reaches_no_kernel(program, changes, message):
+    with pytest.raises(PlanError, match=message):
+        run_step(program, [replace(GOOD, **{"position": 5, "tokens": [1], **changes})], "draft")
 
 
 def test_a_ragged_batch_fills_the_tables(program):

@@ -6,6 +6,7 @@ import pytest
 
 from deltaloom.engine.lanes import Lane, Lanes
 from deltaloom.engine.scheduler import ROWS_BESIDE_STREAMS, Scheduler
+from deltaloom.engine.stashes import Stashes
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 
 
@@ -14,6 +15,7 @@ class Bench:
 
     def __init__(self, capacity, **options):
         self.states, self.rows, self.computed = {}, {}, 0
+        self.stashes = Stashes(None)
         self.lanes = Lanes(capacity, self)
         self.scheduler = Scheduler(capacity, self.lanes, **options)
 

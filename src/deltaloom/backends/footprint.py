@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Protocol
 
-from deltaloom.plan.buffers import Layout, Sizes
+from deltaloom.plan.buffers import Layout, Role, Sizes
 from deltaloom.plan.contract import Port
+from deltaloom.plan.inputs import STASH_ROWS
 from deltaloom.plan.plan import Plan
 
 
@@ -24,12 +25,16 @@ def ports_of(plan: Plan) -> dict[str, Port]:
     return {plan.owner(name).name: port for step in plan.steps for port, name in step.bound()}
 
 
-def by_part(nbytes: Mapping[str, int], ports: Mapping[str, Port], sizes: Sizes) -> Counter[str]:
-    """Sums the bytes of states, inputs and outputs, given by name. Snapshots take their share of each slot buffer."""
-    parts = Counter(dict.fromkeys(("state", "snapshots", "kv", "tables"), 0))
+def by_part(nbytes: Mapping[str, int], plan: Plan, ports: Mapping[str, Port], sizes: Sizes) -> Counter[str]:
+    """Sums the bytes of buffers outside the arena, given by name. Snapshots take their share of each slot buffer."""
+    parts = Counter(dict.fromkeys(("state", "snapshots", "kv", "stashes", "draft head", "tables"), 0))
     for name, size in nbytes.items():
-        state = ports[name].state
-        parts["tables" if not state else "state" if state[0] is Layout.BOUNDARY else "kv"] += size
+        if state := ports[name].state:
+            parts["state" if state[0] is Layout.BOUNDARY else "kv"] += size
+        elif (buffer := plan.used[name]).role is Role.STASH:
+            parts["stashes" if STASH_ROWS in buffer.shape else "draft head"] += size
+        else:
+            parts["tables"] += size
     parts["snapshots"] = parts["state"] * (sizes["slots"] - sizes["sequences"]) // sizes["slots"]
     parts["state"] -= parts["snapshots"]
     return parts

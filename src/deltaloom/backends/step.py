@@ -1,8 +1,8 @@
-"""The one step function: a ragged batch in, sampled tokens out. Prefill and decode differ only in their row counts."""
+"""The one step function: a ragged batch in, sampled tokens out. It prefills, decodes and verifies alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deltaloom.backends.program import Program
 from deltaloom.errors import PlanError
 from deltaloom.plan.buffers import Sizes
-from deltaloom.plan.inputs import PAGE_TOKENS, Extent
+from deltaloom.plan.inputs import PAGE_TOKENS, Extent, Phase
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,25 @@ class Draw:
     mask: NDArray[np.int32] | None = None  # A bit for each token that is allowed, 32 to a word.
 
 
+class Carry(NamedTuple):
+    """How a sequence uses its stash in one step, as `plan.kernels` describes. The default uses none."""
+
+    stash: int = 0
+    pending: int = 0
+    write_back: bool = False
+    tentative: bool = False
+
+
+NO_CARRY = Carry()
+
+
 @dataclass(frozen=True)
 class Chunk:
     """One sequence's share of a step: `tokens` from `position` on. Its last len(draws) rows get an output.
 
-    `slot` must hold the sequence's state at `position`, unless that is 0. `pages` are the sequence's KV pages in
-    order, up to the chunk's end at least.
+    `slot` and the pending rows of `carry` must hold the sequence's state at `position`, unless that is 0. `pages` are
+    the sequence's KV pages in order, up to the chunk's end at least. In the draft phase a chunk has one token, and
+    follows the sequence's own tokens, or else the draft that output number `guess` of the last run made.
     """
 
     slot: int
@@ -58,6 +71,8 @@ class Chunk:
     tokens: Sequence[int]
     pages: Sequence[int]
     draws: Sequence[Draw] = ()
+    carry: Carry = NO_CARRY
+    guess: int = -1
 
 
 @dataclass(frozen=True)
@@ -71,17 +86,23 @@ class Outputs:
         return Outputs(self.tokens[rows], self.logits[rows])
 
 
-def run_step(program: Program, batch: Sequence[Chunk]) -> Outputs:
+def run_step(program: Program, batch: Sequence[Chunk], phase: Phase = "model") -> Outputs:
     """Advances every sequence of the batch. A batch that is refused changes no state."""
-    extent = write_batch(program, batch)
+    extent = write_batch(program, batch, phase)
     program.run(extent)
     return Outputs(program.view("sampled")[: extent.outputs].tolist(), program.view("logits")[: extent.outputs])
 
 
-def write_batch(program: Program, batch: Sequence[Chunk]) -> Extent:
+def write_shortlist(program: Program, tokens: NDArray[np.int32]) -> None:
+    """Sets the tokens that the draft phase chooses from. Only those that change cost anything."""
+    _require(_within((tokens.min(), tokens.max()), program.plan.sizes["vocab"]), "a listed token out of range")
+    program.view("shortlist")[:] = tokens
+
+
+def write_batch(program: Program, batch: Sequence[Chunk], phase: Phase = "model") -> Extent:
     """Checks every index that a kernel will follow, and fills those of the input tables that the plan uses."""
     sizes = program.plan.sizes
-    _check_batch(batch, sizes)
+    _check_batch(batch, sizes, phase)
 
     def put(table: str, index: Any, values: Any) -> None:
         if table in program.plan.used:
@@ -97,6 +118,8 @@ def write_batch(program: Program, batch: Sequence[Chunk]) -> Extent:
         put("row_sequences", rows, sequence)
         put("spans", sequence, (rows.start, rows.stop))
         put("sequence_slots", sequence, chunk.slot)
+        put("carries", sequence, chunk.carry)
+        put("guess_rows", rows, chunk.guess)
         put("page_table", (sequence, slice(len(pages))), pages)
         for back, draw in enumerate(chunk.draws, -len(chunk.draws)):
             edits = len(draw.edits.tokens) if draw.edits else 0
@@ -115,18 +138,22 @@ def write_batch(program: Program, batch: Sequence[Chunk]) -> Extent:
         row += count
         longest = max(longest, end)
         attended += count * (chunk.position + 1 + end) // 2
-    return Extent(row, len(batch), output, longest, attended)
+    return Extent(row, len(batch), output, longest, attended, phase)
 
 
-def _check_batch(batch: Sequence[Chunk], sizes: Sizes) -> None:
-    _require(0 < sum(len(chunk.tokens) for chunk in batch) <= sizes["rows"], "no rows, or too many")
+def _check_batch(batch: Sequence[Chunk], sizes: Sizes, phase: Phase) -> None:
+    _require(0 < len(batch) <= sizes["sequences"], "no sequences, or too many")
+    _require(sum(len(chunk.tokens) for chunk in batch) <= sizes["rows"], "too many rows")
+    stashes = [chunk.carry.stash for chunk in batch if chunk.carry.pending or chunk.carry.tentative]
+    _require(len(set(stashes)) == len(stashes), "a stash twice")
     _require(sum(len(chunk.draws) for chunk in batch) <= sizes["outputs"], "too many outputs")
     _require(len({chunk.slot for chunk in batch}) == len(batch), "a slot twice")
     for chunk in batch:
         end = chunk.position + len(chunk.tokens)
         _require(0 <= chunk.slot < sizes["slots"], "a slot out of range")
-        _require(0 <= chunk.position < end <= sizes["context"], "an empty chunk, or one outside the context")
+        _require(0 <= chunk.position <= end <= sizes["context"], "a chunk outside the context")
         _require(_within(chunk.tokens, sizes["vocab"]), "a token id out of range")
+        _check_carry(chunk, sizes, phase)
         _require(len(chunk.pages) * PAGE_TOKENS >= end, "too few pages")
         _require(_within(chunk.pages, sizes["pages"]), "a page out of range")
         _require(len(chunk.draws) <= len(chunk.tokens), "more outputs than rows")
@@ -137,8 +164,22 @@ def _check_batch(batch: Sequence[Chunk], sizes: Sizes) -> None:
                 _require(in_range, "an edited token out of range")
 
 
+def _check_carry(chunk: Chunk, sizes: Sizes, phase: Phase) -> None:
+    (stash, pending, write_back, tentative), rows = chunk.carry, len(chunk.tokens)
+    _require(0 <= stash < sizes["stashes"] and 0 <= pending <= sizes["stash_rows"], "a stash's row out of range")
+    _require(bool(rows or write_back), "an empty chunk that flushes nothing")
+    if phase == "draft":
+        _require(rows == len(chunk.draws) == 1 and chunk.position > 0, "a draft that is not one row after a prefix")
+        _require(-1 <= chunk.guess < sizes["outputs"], "a guess out of range")
+    elif tentative:
+        _require(pending * (not write_back) + rows <= sizes["stash_rows"], "more tentative rows than a stash holds")
+    else:
+        _require(write_back or not pending, "settled rows after pending ones")
+    _require(bool(chunk.position or not rows or not (pending or tentative)), "a stash in use at position 0")
+
+
 def _within(values: Sequence[int], limit: int) -> bool:
-    return min(values) >= 0 and max(values) < limit
+    return not len(values) or (min(values) >= 0 and max(values) < limit)
 
 
 def _require(holds: bool, fault: str) -> None:

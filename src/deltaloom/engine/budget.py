@@ -18,6 +18,7 @@ GGUF_TOKEN_BYTES = 120
 JSON_TOKEN_BYTES = 240
 PARSED_TOKEN_BYTES = 420
 
+SHORTLIST_TOKEN_BYTES = 24  # For each token of the vocabulary: its score, and the room to rank it.
 REQUEST_BYTES = 256 << 10  # A running request's thread and objects.
 HELD_TOKEN_BYTES = 96  # A token of a request: in the tokenizer, then in lists and in the prefix cache.
 PENALISED_TOKEN_BYTES = 128  # A distinct token of a request, in its sampler.
@@ -73,6 +74,8 @@ def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, g
         grammars=vocab * GRAMMAR_TOKEN_BYTES,
     )
     allowances.update(footprint.allowances(sizes, quantising=bool(options.get("quant"))))
+    if sizes["shortlist"]:
+        allowances["shortlist"] = vocab * SHORTLIST_TOKEN_BYTES
     allocations = footprint.allocations(sizes)
     if options.get("cache_dir"):
         allowances["disk"] = min(DISK_BYTES, allocations["weights"] + allocations["state"])

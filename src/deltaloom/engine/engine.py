@@ -3,23 +3,23 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
-from time import perf_counter
 
 from deltaloom.backends.program import Program
-from deltaloom.backends.step import Chunk, run_step
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.disk import THREAD_NAME as DISK_THREAD
 from deltaloom.engine.disk import DiskTier
+from deltaloom.engine.drafting.speculator import Drafting
 from deltaloom.engine.job import Job
 from deltaloom.engine.lanes import Lane, Lanes
 from deltaloom.engine.request import Outcome, Request, Status, check_prompt, check_tokens
-from deltaloom.engine.scheduler import Scheduler, Share
+from deltaloom.engine.scheduler import Scheduler
+from deltaloom.engine.stepper import Stepper
 from deltaloom.engine.store import StateStore
 from deltaloom.errors import RequestError
 from deltaloom.plan.inputs import Capacity, Extent
@@ -41,6 +41,7 @@ class Engine:
         capacity: Capacity,
         fingerprint: Callable[[], str],
         disk: tuple[Path, int] | None = None,
+        drafting: Drafting = Drafting(),  # noqa: B008 - It is frozen.
     ) -> None:
         """`plan` is the unfused one. `disk` is a folder for checkpoints, and its cap in bytes.
 
@@ -53,6 +54,7 @@ class Engine:
         self._store = StateStore(program, plan)
         self._disk = DiskTier(*disk, self._store, self._fingerprint()) if disk else None
         self._scheduler = Scheduler(capacity, Lanes(capacity, self._store, self._disk), _horizon(plan))
+        self._stepper = Stepper(program, capacity, self._scheduler.lanes, self._store.stashes, drafting)
         self._jobs: dict[Lane, Job] = {}
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._closed = False
@@ -103,9 +105,7 @@ class Engine:
                 for job in [job for job in self._jobs.values() if job.request.cancelled]:
                     self._finish(job, job.outcome())
                 if is_open and self._jobs:
-                    shares = self._scheduler.schedule()
-                    self._publish()
-                    self._step(shares)
+                    self._step()
         finally:
             self._closed = True
             while not self._inbox.empty():
@@ -114,7 +114,7 @@ class Engine:
                 self._finish(job, RequestError("the model was closed before the request finished"))
             if self._disk:
                 self._disk.close()
-            del self._store, self._scheduler, self._disk  # They hold views of the program's memory.
+            del self._store, self._scheduler, self._stepper, self._disk  # They hold views of the program's memory.
             self._program.close()
 
     def _receive(self) -> bool:
@@ -128,47 +128,30 @@ class Engine:
             self._jobs[job.lane] = job
             self._scheduler.add(job.lane)
 
-    def _step(self, shares: list[Share]) -> None:
-        jobs, batch = [], []
-        for lane, rows, outputs in shares:
-            job = self._jobs[lane]
-            job.started = job.started or perf_counter()
-            with self._failing(job):
-                tokens = lane.tokens[lane.computed : lane.computed + rows]
-                batch.append(Chunk(lane.slot, lane.computed, tokens, lane.pages, job.sampler.draws * outputs))
-                jobs.append(job)
-        with self._failing(*jobs):  # These sequences' states would be unknown. The others can go on.
-            results, first = run_step(self._program, batch), 0
-            for job, chunk in zip(jobs, batch, strict=True):
-                own = results[first : (first := first + len(chunk.draws))]
-                with self._failing(job):
-                    job.take(len(chunk.tokens), own)
-                    self._scheduler.lanes.advance(job.lane, len(chunk.tokens))
-                    if job.reason:
-                        self._finish(job, self._outcome(job))
+    def _step(self) -> None:
+        shares = {self._jobs[share.lane]: share for share in self._scheduler.schedule()}
+        self._publish()
+        self._stepper.step(shares)
+        for job in shares:
+            if job.error or job.reason:
+                self._finish(job, job.error or self._ending(job))
 
-    @contextmanager
-    def _failing(self, *jobs: Job) -> Iterator[None]:
-        """Ends these jobs, and no others, with any error."""
-        try:
-            yield
-        except Exception as error:
-            for job in jobs:
-                self._finish(job, error)
-
-    def _outcome(self, job: Job) -> Outcome:
-        if not (job.request.capture and job.reason):
+    def _ending(self, job: Job) -> Outcome | Exception:
+        if not job.request.capture:
             return job.outcome()
-        tokens = job.lane.tokens[: job.lane.computed]
-        checkpoint = Checkpoint.capture(self._store, job.lane.place, tokens, self._fingerprint())
+        try:
+            tokens = job.lane.tokens[: job.lane.computed]
+            checkpoint = Checkpoint.capture(self._store, job.lane.place, tokens, self._fingerprint())
+        except MemoryError as error:
+            return error
         return replace(job.outcome(), checkpoint=checkpoint)
 
     def _finish(self, job: Job, ending: Outcome | Exception) -> None:
-        if self._jobs.pop(job.lane, None):
-            self._scheduler.release(job.lane, intact=isinstance(ending, Outcome))
-            self._publish()
-            with suppress(Exception):  # Its caller is gone, and there is nobody left to tell.
-                job.request.on_finish(ending)
+        self._scheduler.release(job.lane, intact=isinstance(ending, Outcome))
+        del self._jobs[job.lane]
+        self._publish()
+        with suppress(Exception):  # Its caller is gone, and there is nobody left to tell.
+            job.request.on_finish(ending)
 
     def _publish(self) -> None:
         lanes, capacity = self._scheduler.lanes, self.capacity

@@ -10,7 +10,8 @@ from dataclasses import asdict
 from deltaloom.engine.ports import state_ports
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
-from deltaloom.plan.plan import Plan
+from deltaloom.plan.buffers import Role
+from deltaloom.plan.plan import Plan, Step
 
 SHARE_BYTES = 32 << 20  # A thread hashes this much of a tensor alone. Changing it changes every fingerprint.
 READ_BYTES = 512 << 10
@@ -19,12 +20,16 @@ MOST_THREADS = 8
 
 def fingerprint(spec: ModelSpec, tensors: Mapping[str, Tensor], plan: Plan, numerics: str) -> str:
     """The SHA-256, in hex, of the spec, all weights, the unfused plan's steps and state, and `numerics`."""
+
+    def bindings(step: Step) -> dict[str, str]:
+        return {port: name for port, name in step.bindings.items() if plan.buffers[name].role is not Role.STASH}
+
     ordered = sorted(tensors.items())
     description = {
         "spec": asdict(spec),
         "tensors": [(name, tensor.dtype.name, tensor.shape) for name, tensor in ordered],
         "ports": [port.to_json() for port in state_ports(plan)],
-        "steps": [(step.kernel.name, {**step.bindings}, {**step.params}) for step in plan.steps],
+        "steps": [(step.kernel.name, bindings(step), {**step.params}) for step in plan.steps],
         "numerics": numerics,
     }
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())

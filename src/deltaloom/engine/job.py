@@ -14,13 +14,14 @@ from deltaloom.errors import ModelError
 
 
 class Job:
-    """`reason` is set when it has ended."""
+    """It has ended when it has a `reason` or an `error`."""
 
     def __init__(self, request: Request, context: int) -> None:
         self.request = request
         every_output = request.logits is not None or request.score_prompt
         self.lane = Lane(array("i", request.prompt), every_output, request.outline, request.checkpoint)
         self.reason: Reason | None = None
+        self.error: Exception | None = None
         self.started: float | None = None
         self._length = len(request.prompt)
         self._limit = min(self._length + (context if request.max_tokens is None else request.max_tokens), context)

@@ -85,9 +85,9 @@ class Lanes:
             self._snapshot(lane, LIKELY)
         return True
 
-    def grow(self, lane: Lane) -> bool:
-        """Gives the lane pages for all its tokens, or returns False if the running lanes hold them all."""
-        needed = pages_for(len(lane.tokens)) - len(lane.pages)
+    def grow(self, lane: Lane, drafts: int = 0) -> bool:
+        """Gives the lane pages for all its tokens and drafts, or returns False if the running lanes hold them all."""
+        needed = pages_for(len(lane.tokens) + drafts) - len(lane.pages)
         if needed > self.pages.free:
             self.cache.free_pages(needed, self._in_use())
         if needed > self.pages.free:
@@ -104,12 +104,14 @@ class Lanes:
         """Frees what the lane holds. If its state is intact, the cache takes its slot over, with no copy."""
 
         def hand_over() -> int:
+            self._store.stashes.flush([lane.slot])
             self.slots.share([lane.slot])
             return lane.slot
 
         if intact and lane.computed and not lane.every_output and (snapshot := self._keep(lane, LIKELY, hand_over)):
             snapshot.record.ending = True
         self.running.remove(lane)
+        self._store.stashes.discard(lane.slot)
         self.slots.drop([lane.slot])
         self._clear(lane)
         lane.slot = -1

@@ -7,6 +7,8 @@ from functools import cache
 
 from deltaloom.backends.load import choose_device, footprint_of
 from deltaloom.engine.budget import MemoryPlan, plan_memory
+from deltaloom.engine.drafting.shortlist import shortlist_size
+from deltaloom.engine.drafting.speculator import Drafting
 from deltaloom.engine.machine import free_memory, resident_memory, usable_cores
 from deltaloom.errors import OptionError
 from deltaloom.formats.architectures import from_gguf
@@ -26,6 +28,7 @@ FEW_SNAPSHOTS = 3  # Enough for one conversation: its system prompt, its last pr
 SNAPSHOTS_A_SLOT, SPARE_SNAPSHOTS = 4, 28  # The spare ones serve edits, and conversations that are not running.
 SNAPSHOT_SHARE = 1 / 3  # Of what is left after the slots and a small context, for default snapshots.
 LEAST_OUTPUTS = 8  # Rows of logits in a step. Each takes 16 bytes for every token of the vocabulary.
+AUTO_DEPTH = 7
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Fit:
     threads: int
     memory: MemoryPlan
     limit_bytes: int
+    drafting: Drafting
 
     @property
     def compiler_bytes(self) -> int:
@@ -56,12 +60,13 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, 
     if wanted.context and wanted.context > spec.max_context:
         raise OptionError(f"a context of {wanted.context} is more than the model's maximum of {spec.max_context}")
     device, threads = choose_device(options.get("device") or "auto"), options.get("threads") or usable_cores()
-    plan = build_plan(spec, tensors, full_capacity(PAGE_TOKENS, 1), kv=options.get("kv") or "f16")
+    drafting, with_drafts = _drafting(spec, options)
+    plan = build_plan(spec, tensors, with_drafts(full_capacity(PAGE_TOKENS, 1)), kv=options.get("kv") or "f16")
     footprint = footprint_of(device, plan, threads)
 
     @cache
     def memory_at(capacity: Capacity) -> MemoryPlan:
-        return plan_memory(footprint, {**plan.sizes, **capacity.sizes()}, options, gguf=from_gguf(tensors))
+        return plan_memory(footprint, {**plan.sizes, **with_drafts(capacity).sizes()}, options, gguf=from_gguf(tensors))
 
     if available is None:  # The figure includes the interpreter, which has taken its share already.
         available = free_memory() + min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)
@@ -70,8 +75,25 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, 
     fitter = _Fitter(memory_at, spec.max_context, target, limit)
     if not fitter.allows(wanted):
         raise OptionError(fitter.refusal(wanted, available))
-    capacity = fitter.choose(wanted)
-    return Fit(plan.resized(capacity.sizes()), capacity, device, threads, memory_at(capacity), limit)
+    capacity = with_drafts(fitter.choose(wanted))
+    return Fit(plan.resized(capacity.sizes()), capacity, device, threads, memory_at(capacity), limit, drafting)
+
+
+def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callable[[Capacity], Capacity]]:
+    """How to draft, and what that adds to a capacity."""
+    draft, drafter = options.get("draft") or "auto", options.get("drafter") or "auto"
+    depth = draft if isinstance(draft, int) else AUTO_DEPTH * (draft == "auto")
+    if depth and drafter == "mtp" and not spec.mtp:
+        raise OptionError("this model has no MTP head; give it one with --mtp, or leave --drafter out")
+    shortlist = shortlist_size(spec.vocab) if depth and spec.mtp and drafter != "lookup" else 0
+
+    def with_drafts(capacity: Capacity) -> Capacity:
+        # Deep drafts pay only in a small batch.
+        rows = max(capacity.slots + depth, 2 * capacity.slots) if draft == "auto" else capacity.slots * (depth + 1)
+        outputs = min(max(capacity.outputs, rows), capacity.rows)
+        return replace(capacity, outputs=outputs, depth=depth, shortlist=shortlist)
+
+    return Drafting(adaptive=draft == "auto", lookup=drafter != "mtp"), with_drafts
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from deltaloom.backends.program import Program
 from deltaloom.engine.ports import StatePort, state_buffers
+from deltaloom.engine.stashes import Stashes
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import NUMPY_TYPES
 from deltaloom.plan.buffers import Layout, Storage
@@ -36,12 +37,13 @@ class StateStore:
     """Any thread may use it, on slots and pages that no step is writing.
 
     A port's valid data is its boundary value, or the rows of its prefix before the place's length. A paged boundary
-    value is the row of the last token.
+    value is the row of the last token. Whatever reads a slot flushes its pending rows first.
     """
 
     def __init__(self, program: Program, plan: Plan) -> None:
         """`plan` is the unfused plan that the program was made from."""
         self._sizes = plan.sizes
+        self.stashes = Stashes(program)
         self._views = {port: _checked_view(program, plan, port, name) for port, name in state_buffers(plan).items()}
         self.ports = tuple(self._views)
         self.context = plan.sizes["context"]
@@ -51,6 +53,8 @@ class StateStore:
     def copy_slot(self, source: int, target: int, tokens: int | None = None) -> None:
         """Copies what a slot holds. `tokens`, the sequence's length, spares the reserve of a contiguous prefix."""
         self._check_indices("slots", (source, target))
+        self.stashes.flush([source])
+        self.stashes.discard(target)
         for port, view in self._slotted:
             if port.layout is Layout.BOUNDARY or tokens is None:
                 view[target] = view[source]
@@ -94,6 +98,7 @@ class StateStore:
 
     def _pieces(self, place: Place, ports: Iterable[StatePort], start: int) -> Iterator[NDArray[Any]]:
         self.check(place)
+        self.stashes.flush([place.slot])
         for port in ports:
             view, row = self._views[port], math.prod(port.shape)
             most = PIECE_BYTES // view.itemsize

@@ -35,7 +35,7 @@ def stages(plan: Plan) -> list[list[Step]]:
     for step in plan.steps:
         touches = {plan.owner(name).name for _, name in step.bound()}
         writes = {plan.owner(name).name for _, name in step.bound(Access.WRITE)}
-        if not groups or touches & written or writes & touched:
+        if not groups or groups[-1][0].phase != step.phase or touches & written or writes & touched:
             groups.append([])
             touched, written = set(), set()
         groups[-1].append(step)

@@ -40,6 +40,7 @@ class Role(StrEnum):
     SCRATCH = auto()  # Of use only inside one step.
     WEIGHT = auto()
     STATE = auto()  # Kept from one run of the plan to the next.
+    STASH = auto()  # Kept too, but only for speculation: no checkpoint holds it.
     GRADIENT = auto()
 
 

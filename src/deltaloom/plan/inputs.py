@@ -1,11 +1,16 @@
 """The tables that describe one ragged batch to a plan, and the limits that size them."""
 
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from deltaloom.formats.dtypes import F32, I32, DType
 from deltaloom.plan.buffers import Buffer, Dim, Role
 
 PAGE_TOKENS = 64
+LAZY_ROWS = 3  # A stash's rows beyond one verify's. They let a short verify leave the stored state unwritten.
+
+# A run takes the steps of one phase: the model itself, or its MTP head guessing a token for each row.
+Phase = Literal["model", "draft"]
 
 # These three take the batch's own counts in each run, and their limits when memory is laid out.
 ROWS = Dim("rows")
@@ -17,6 +22,11 @@ PAGES = Dim("pages")
 PAGE = Dim("page_tokens")
 VOCAB = Dim("vocab")
 PAIR = Dim("pair")
+STASHES, STASH_ROWS = Dim("stashes"), Dim("stash_rows")
+SHORTLIST = Dim("shortlist")
+
+# Columns of `carries`, which holds each sequence's `backends.step.Carry`.
+STASH, PENDING, WRITE_BACK, TENTATIVE = range(4)
 
 # Columns of `draw_counts` and `draw_levels`, which hold each output row's sampling settings.
 POSITION, TOP_K, SEED_LOW, SEED_HIGH, EDIT_COUNT, MASKED = range(6)
@@ -33,6 +43,8 @@ class Capacity:
     rows: int = 256  # Tokens in one step.
     outputs: int = 32  # Rows of one step that get logits.
     snapshots: int = 0  # Further slots, which keep the states of sequences that are not running.
+    depth: int = 0  # Drafts of one sequence in one step.
+    shortlist: int = 0  # Tokens that the MTP head chooses from. With none, the head is left out.
 
     def sizes(self) -> dict[str, int]:
         return asdict(self) | {
@@ -40,7 +52,10 @@ class Capacity:
             "slots": self.slots + self.snapshots,
             "page_tokens": PAGE_TOKENS,
             "sequence_pages": -(-self.context // PAGE_TOKENS),
+            "stashes": self.slots,
+            "stash_rows": self.depth and self.depth + 1 + LAZY_ROWS,
             "pair": 2,
+            "carries": TENTATIVE + 1,
             "draw_counts": MASKED + 1,
             "draw_levels": MIN_P + 1,
         }
@@ -55,9 +70,10 @@ class Extent:
     outputs: int
     longest: int  # The most tokens that a row attends to.
     attended: int  # The same, summed over the rows.
+    phase: Phase = "model"
 
     def sizes(self) -> dict[str, int]:
-        return dict(vars(self))
+        return {name: count for name, count in vars(self).items() if name != "phase"}
 
 
 def _table(name: str, dtype: DType, *shape: Dim) -> tuple[str, Buffer]:
@@ -72,6 +88,7 @@ TABLES = dict(
         _table("row_sequences", I32, ROWS),
         _table("spans", I32, SEQUENCES, PAIR),  # Each sequence's first row, and the row after its last.
         _table("sequence_slots", I32, SEQUENCES),
+        _table("carries", I32, SEQUENCES, Dim("carries")),
         _table("page_table", I32, SEQUENCES, Dim("sequence_pages")),
         _table("output_rows", I32, OUTPUTS),
         _table("draw_counts", I32, OUTPUTS, Dim("draw_counts")),
@@ -79,5 +96,7 @@ TABLES = dict(
         _table("edit_tokens", I32, OUTPUTS, VOCAB),
         _table("edit_amounts", F32, OUTPUTS, VOCAB, PAIR),  # A penalty and a bias.
         _table("masks", I32, OUTPUTS, VOCAB // 32),
+        _table("guess_rows", I32, ROWS),
+        _table("shortlist", I32, SHORTLIST),
     ]
 )

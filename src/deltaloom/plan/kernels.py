@@ -1,6 +1,15 @@
 """The contract of every kernel that a model may use. All are unfused, and their activations are F32.
 
 A kernel with a state reads it as zero for a sequence whose first row is at position 0, so a slot needs no clearing.
+
+A boundary state is carried: a step of guessed tokens logs each row in a stash, and leaves the state alone. For each
+sequence, by its row of `carries`, a kernel with a stash:
+
+ 1. replays the first PENDING rows of stash number STASH on the state, with the arithmetic of an ordinary row;
+ 2. if WRITE_BACK, stores the result, which empties the stash;
+ 3. runs the sequence's rows: if TENTATIVE on a copy, logging them after the stash's pending rows, or else in place.
+
+So rejecting a row costs nothing, and a flush is a sequence with no rows.
 """
 
 from dataclasses import replace
@@ -39,6 +48,10 @@ def _boundary(name: str, *variables: str) -> Port:
     return Port(name, Access.UPDATE, shape, state=(Layout.BOUNDARY, Storage.CONTIGUOUS), touched=touched)
 
 
+def _stash(name: str, width: str) -> Port:
+    return Port(name, Access.UPDATE, f"stashes stash_rows {width}", optional=True, touched=lambda _: (0, 0))
+
+
 def _paged(name: str, access: Access, dtype: DType, width: str) -> Port:
     def touched(n: Sizes) -> tuple[int, int]:
         row = n["kv_heads"] * n[width]
@@ -65,10 +78,17 @@ _X, _Y = reads("x", "rows width"), writes("y", "rows width")
 _QKV = reads("q", "rows heads*dim"), reads("k", "rows kv_heads*dim"), reads("v", "rows kv_heads*dim")
 _HEADS = writes("y", "rows heads*dim")
 _POSITIONS = reads("positions", "rows", I32)
-SEQUENCE_PORTS = _POSITIONS, reads("spans", "sequences 2", I32), reads("sequence_slots", "sequences", I32)
+_SLOT_PORTS = reads("sequence_slots", "sequences", I32), reads("carries", "sequences 4", I32)
+SEQUENCE_PORTS = _POSITIONS, reads("spans", "sequences 2", I32), *_SLOT_PORTS
 PAGE_PORTS = _POSITIONS, reads("row_sequences", "rows", I32), reads("page_table", "sequences sequence_pages", I32)
 WINDOW_PORT = _boundary("window", "history", "channels")
 DELTA_STATE_PORT = _boundary("state", "value_heads", "key_dim", "value_dim")
+WINDOW_STASH_PORT = _stash("window_stash", "channels")  # Raw rows of x.
+DELTA_STASH_PORTS = (
+    _stash("decay_stash", "value_heads"),
+    _stash("key_stash", "key_heads*key_dim"),
+    _stash("update_stash", "value_heads*value_dim"),
+)
 
 # y = table[tokens]
 EMBED = KernelSpec(
@@ -95,12 +115,29 @@ SLICE = KernelSpec(
     Backward(("x",)),
 )
 
+# y = [x, other]
+CONCAT = KernelSpec(
+    "concat", (_X, reads("other", "rows width"), writes("y", "rows 2*width")), _free, backward=Backward(("x", "other"))
+)
+
 # y = x @ weight.T
 MATMUL = KernelSpec(
     "matmul",
     (reads("x", "rows depth"), reads("weight", "width depth", *WEIGHT_TYPES), _Y),
     lambda n: Cost(matmul_ops=2 * n["rows"] * n["width"] * n["depth"]),
     backward=Backward(("x", "weight"), ("x", "weight")),
+)
+
+# The same in the columns that `shortlist` names, and minus infinity in the rest.
+LISTED_MATMUL = KernelSpec(
+    "listed_matmul",
+    (
+        reads("x", "rows depth"),
+        Port("weight", Access.READ, "width depth", WEIGHT_TYPES, touched=lambda n: (n["listed"] * n["depth"], 0)),
+        reads("shortlist", "listed", I32),
+        _Y,
+    ),
+    lambda n: Cost(matmul_ops=2 * n["rows"] * n["listed"] * n["depth"]),
 )
 
 # y = x + other
@@ -147,12 +184,14 @@ ROPE = KernelSpec(
 )
 
 # Stores k and v in their pages. Then y = softmax(q . keys / sqrt(dim)) @ values, over the row's sequence up to the
-# row itself. Query head h reads KV head h // (heads / kv_heads).
+# row itself, but for its first `skipped` positions, which a row must lie past. Query head h reads KV head
+# h // (heads / kv_heads).
 ATTENTION = KernelSpec(
     "attention",
     (*_QKV, *PAGE_PORTS, *kv_ports(F16), _HEADS),
     lambda n: Cost(attention_ops=4 * n["attended"] * n["heads"] * n["dim"]),
-    backward=Backward(("q", "k", "v"), ("q", "k", "v")),
+    ("skipped",),
+    Backward(("q", "k", "v"), ("q", "k", "v")),
 )
 
 # The same, where each block of KV_BLOCK channels of a token is stored as scale * codes:
@@ -160,6 +199,34 @@ ATTENTION = KernelSpec(
 # Codes are 0 where the scale is 0 or NaN.
 ATTENTION_Q8 = replace(
     ATTENTION, name="attention_q8", ports=(*_QKV, *PAGE_PORTS, *kv_ports(I8), *kv_scale_ports(), _HEADS)
+)
+
+# The first half of each: they only store.
+STORE_KV = KernelSpec("store_kv", (*_QKV[1:], *PAGE_PORTS, *kv_ports(F16, Access.WRITE)), _free)
+STORE_KV_Q8 = KernelSpec(
+    "store_kv_q8", (*_QKV[1:], *PAGE_PORTS, *kv_ports(I8, Access.WRITE), *kv_scale_ports(Access.WRITE)), _free
+)
+
+# y[t] = x[t - history], through a window as in CAUSAL_CONV.
+DELAY = KernelSpec(
+    "delay",
+    (reads("x", "rows channels"), *SEQUENCE_PORTS, WINDOW_PORT, WINDOW_STASH_PORT, writes("y", "rows channels")),
+    _free,
+)
+
+# For sequences of one row each: y = guesses[guess_rows] or, where that is -1, the newest row that DELAY has been given
+# and that is not tentative.
+RECALL = KernelSpec(
+    "recall",
+    (
+        reads("guesses", "kept channels"),
+        reads("guess_rows", "rows", I32),
+        *_SLOT_PORTS,
+        replace(WINDOW_PORT, access=Access.READ),
+        replace(WINDOW_STASH_PORT, access=Access.READ),
+        writes("y", "rows channels"),
+    ),
+    _free,
 )
 
 # y[t] = silu(sum over j of weight[:, j] * x[t - history + j]). The window holds the last `history` = taps - 1 rows
@@ -171,6 +238,7 @@ CAUSAL_CONV = KernelSpec(
         reads("weight", "channels taps"),
         *SEQUENCE_PORTS,
         WINDOW_PORT,
+        WINDOW_STASH_PORT,
         writes("y", "rows channels"),
     ),
     lambda n: Cost(recurrence_ops=2 * n["rows"] * n["channels"] * n["taps"], activation_ops=n["rows"] * n["channels"]),
@@ -190,7 +258,8 @@ SIGMOID = KernelSpec("sigmoid", (_X, _Y), _activation, backward=Backward(("x",),
 
 # For each value head and token in turn, with a = exp(log_decay):
 #     u = beta * (v - a * S^T k);  S = a * S + k u^T;  y = S^T q
-# `tiled` is 1 where value head j reads key head j % key_heads, and 0 where heads are grouped.
+# The stashes hold a, k and u. `tiled` is 1 where value head j reads key head j % key_heads, and 0 where heads are
+# grouped.
 DELTA_RULE = KernelSpec(
     "delta_rule",
     (
@@ -201,6 +270,7 @@ DELTA_RULE = KernelSpec(
         reads("beta", "rows value_heads"),
         *SEQUENCE_PORTS,
         DELTA_STATE_PORT,
+        *DELTA_STASH_PORTS,
         writes("y", "rows value_heads*value_dim"),
     ),
     lambda n: Cost(recurrence_ops=7 * n["rows"] * n["value_heads"] * n["key_dim"] * n["value_dim"]),

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from functools import cached_property, lru_cache
@@ -12,7 +13,7 @@ from deltaloom.formats.dtypes import DType
 from deltaloom.plan.buffers import Buffer, Role, Sizes
 from deltaloom.plan.contract import Access, KernelSpec, Port
 from deltaloom.plan.cost import Cost
-from deltaloom.plan.inputs import Extent
+from deltaloom.plan.inputs import Extent, Phase
 
 _READ, _WRITE = Access.READ, Access.WRITE  # Looking a member up in an enum is slow.
 
@@ -28,6 +29,7 @@ class Step:
     params: Mapping[str, int | float] = field(default_factory=dict)
     layer: int | None = None
     condition: str | None = None
+    phase: Phase = "model"
     # What `bound` gives, kept since a start walks over every port many times.
     reads: Bound = field(init=False, repr=False)
     writes: Bound = field(init=False, repr=False)
@@ -60,11 +62,13 @@ class Plan:
     derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self, checked: Collection[Step]) -> None:
-        given = Role.INPUT, Role.WEIGHT, Role.STATE
-        ready = {name for name, buffer in self.buffers.items() if buffer.role in given}
+        kept = Role.INPUT, Role.WEIGHT, Role.STATE, Role.STASH
+        given = {name for name, buffer in self.buffers.items() if buffer.role in kept}
+        written: dict[Phase, set[str]] = defaultdict(given.copy)
         for buffer in self.buffers.values():
             self._check_alias(buffer)
         for index, step in enumerate(self.steps):
+            ready = written[step.phase]
             try:
                 if step not in checked:
                     self._check_ports(step)
@@ -126,7 +130,7 @@ class Plan:
         return cost
 
     def cost(self, extent: Extent) -> Cost:
-        return sum((self.step_cost(step, extent) for step in self.steps), Cost())
+        return sum((self.step_cost(step, extent) for step in self.steps if step.phase == extent.phase), Cost())
 
     def _check_alias(self, buffer: Buffer) -> None:
         if buffer.alias_of is None:

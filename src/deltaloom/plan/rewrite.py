@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from deltaloom.plan.buffers import Buffer, Role
-from deltaloom.plan.contract import KernelSpec
+from deltaloom.plan.contract import Access, KernelSpec
 from deltaloom.plan.plan import Plan, Step
 
 
@@ -52,9 +52,8 @@ def _needed(steps: Iterable[Step], buffers: Mapping[str, Buffer]) -> list[Step]:
     wanted: set[str] = set()
     kept = []
     for step in reversed(list(steps)):
-        for port, result in step.writes:
-            if not port.state and (result in wanted or buffers[result].role is not Role.ACTIVATION):
-                wanted.update([name for _, name in step.reads])
-                kept.append(step)
-                break
+        results = [name for port, name in step.writes if port.access is Access.WRITE and not port.state]
+        if not results or any(name in wanted or buffers[name].role is not Role.ACTIVATION for name in results):
+            wanted.update([name for _, name in step.reads])
+            kept.append(step)
     return kept[::-1]

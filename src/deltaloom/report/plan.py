@@ -17,6 +17,7 @@ from deltaloom.formats.tensor import Tensor
 from deltaloom.options import EngineOptions, Kv, Quant
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import PAGE_TOKENS, Extent
+from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
 
 PREFILL_TOKENS = 512
 
@@ -54,6 +55,12 @@ class PlanReport:
                 "free_bytes": self.free_bytes,
                 "for_another_machine": self.for_another_machine,
                 **asdict(fitted.memory),
+            },
+            "drafting": {
+                "depth": capacity.depth,
+                "shortlist": capacity.shortlist,
+                "stash_bytes": asdict(StashSizes.of(fitted.plan)),
+                "rollback_bytes": rollback_bytes(fitted.plan),
             },
             "decode": asdict(self.decode),
             "prefill": asdict(self.prefill),

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from deltaloom.options import size_text
+from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
 from deltaloom.report.plan import PREFILL_TOKENS, PlanReport
 
 
@@ -13,6 +14,15 @@ def plan_text(report: PlanReport) -> str:
         ("slots", f"{capacity.slots:,}", "sequences in one step"),
         ("snapshots", f"{capacity.snapshots:,}", "states in the prefix cache"),
         ("KV tokens", f"{report.kv_tokens:,}", f"in {report.kv}, shared by slots and snapshots"),
+        ("drafts", f"{capacity.depth:,}", "of one sequence in one step, at most"),
+        ("shortlist", f"{capacity.shortlist:,}", "tokens that the MTP head chooses from"),
+    ]
+    sizes = StashSizes.of(fitted.plan)
+    stashes = [
+        ("carried state", "KiB", ""),
+        *((name.replace("_", " "), _kib(nbytes), "") for name, nbytes in asdict(sizes).items()),
+        ("together", _kib(sizes.total_bytes), ""),
+        ("instead of", _kib(rollback_bytes(fitted.plan)), "for a state after each draft"),
     ]
     parts = [
         ("memory", "MiB", ""),
@@ -25,13 +35,18 @@ def plan_text(report: PlanReport) -> str:
         ("at an empty context", "1 token", f"{f'{PREFILL_TOKENS} tokens':>22}"),
         *((name.replace("_", " "), f"{decode[name]:,}", f"{prefill[name]:>22,}") for name in decode),
     ]
+    tables = [choices, parts, *[stashes] * bool(rollback_bytes(fitted.plan)), counts]
     blocks = [
         f"{report.model} | device: {fitted.device} | threads: {fitted.threads}",
-        *("\n".join(f"{a:<20}{b:>16}  {c}".rstrip() for a, b, c in rows) for rows in (choices, parts, counts)),
+        *("\n".join(f"{a:<20}{b:>16}  {c}".rstrip() for a, b, c in rows) for rows in tables),
     ]
     if report.for_another_machine:
         blocks.append(f"This is for a larger machine: this one has {size_text(report.free_bytes, up=False)} free.")
     return "\n\n".join(blocks)
+
+
+def _kib(nbytes: int) -> str:
+    return f"{nbytes / 2**10:,.1f}"
 
 
 def _mib(nbytes: int) -> str:

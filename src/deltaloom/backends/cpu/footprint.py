@@ -56,7 +56,7 @@ class CpuFootprint:
         return Counter(
             weights=self.blocks.weight_bytes,
             activations=whole_pages(*self.blocks.shared_block(sizes)) - self.blocks.weight_bytes,
-            **by_part(own, self.blocks.ports, sizes),
+            **by_part(own, self.fused, self.blocks.ports, sizes),
             scratch=self.threads * whole_pages(self.scratch_bytes(sizes)) + whole_pages(control_bytes(self.threads)),
             tapes=whole_pages(self.tape_bytes),
         )

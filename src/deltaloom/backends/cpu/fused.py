@@ -70,7 +70,7 @@ def store_kv(kv: DType) -> KernelSpec:
         reads("k", "rows kv_heads*dim"),
         reads("v", "rows kv_heads*dim"),
         *_page_ports(kv, Access.WRITE),
-        writes("turns", "rows heads 2", I32),
+        replace(writes("turns", "rows heads 2", I32), optional=True),
     )
     return KernelSpec("store_kv", ports, lambda _: Cost())
 
@@ -89,7 +89,27 @@ def attend(kv: DType) -> KernelSpec:
         writes("softmax", "rows heads 2"),
         writes("y", "rows heads*dim"),
     )
-    return KernelSpec("attend", ports, op.ATTENTION.operations, ("period", "offset"))
+    return KernelSpec("attend", ports, op.ATTENTION.operations, ("period", "offset", "skipped"))
+
+
+# y = table[shortlist], in panels. `held` has one more than the token in each row of y, so only changes are copied.
+GATHER_ROWS = KernelSpec(
+    "gather_rows",
+    (
+        reads("table", "width depth", *WEIGHT_TYPES),
+        reads("shortlist", "listed", I32),
+        Port("held", Access.UPDATE, "listed", (I32,)),
+        writes("y", "listed depth", *WEIGHT_TYPES),
+    ),
+    lambda _: Cost(),
+)
+
+# y[:, shortlist] = x, and minus infinity elsewhere
+SPREAD = KernelSpec(
+    "spread",
+    (reads("x", "rows listed"), reads("shortlist", "listed", I32), writes("y", "rows width")),
+    lambda _: Cost(),
+)
 
 
 # All of a GDN layer between its projections.
@@ -106,7 +126,9 @@ GATED_DELTA_NET = KernelSpec(
         reads("norm", "value_dim"),
         *op.SEQUENCE_PORTS,
         op.WINDOW_PORT,
+        op.WINDOW_STASH_PORT,
         op.DELTA_STATE_PORT,
+        *op.DELTA_STASH_PORTS,
         writes("y", "rows value_heads*value_dim"),
     ),
     lambda n: _sum_of(

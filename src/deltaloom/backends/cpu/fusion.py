@@ -11,13 +11,13 @@ from deltaloom.formats.dtypes import F32, I32
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import KernelSpec
-from deltaloom.plan.inputs import PAIR
+from deltaloom.plan.inputs import PAIR, SHORTLIST
 from deltaloom.plan.plan import Plan, Step
 from deltaloom.plan.rewrite import Graph, rewrite
 
 
 def fuse(plan: Plan, isa: Isa) -> Plan:
-    for rule in _gated_delta_net, _rotate, _attention, _matmul, partial(_quantize, isa):
+    for rule in _gated_delta_net, _rotate, _attention, _listed_matmul, _matmul, partial(_quantize, isa):
         plan = rewrite(plan, rule)
     return plan
 
@@ -71,6 +71,8 @@ def _rotate(graph: Graph, step: Step) -> Sequence[Step] | None:
 
 
 def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if step.kernel in (op.STORE_KV, op.STORE_KV_Q8):
+        return [replace(step, kernel=fused.store_kv(graph.buffers[step.bindings["keys"]].dtype))]
     gated = None
     if step.kernel is op.SIGMOID_GATE:
         gated = graph.source(step, "x", op.ATTENTION) or graph.source(step, "x", op.ATTENTION_Q8)
@@ -84,7 +86,24 @@ def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:
         shape = y.shape[0], y.shape[1] // n["dim"], PAIR
         bindings[name] = graph.declare(Buffer(f"{y.name}.{name}", Role.ACTIVATION, dtype, shape, y.layer))
     kv = graph.buffers[bindings["keys"]].dtype
-    return [_step(step, fused.store_kv(kv), bindings), _step(step, fused.attend(kv), bindings, **place)]
+    attend = _step(step, fused.attend(kv), bindings, **place, **attention.params)
+    return [_step(step, fused.store_kv(kv), bindings), attend]
+
+
+def _listed_matmul(graph: Graph, step: Step) -> Sequence[Step] | None:
+    """A row of a panel cannot be read alone, so the listed rows get panels of their own."""
+    if step.kernel is not op.LISTED_MATMUL:
+        return None
+    x, table, y = (graph.buffers[step.bindings[port]] for port in ("x", "weight", "y"))
+    rows = graph.declare(Buffer(f"{table.name}.listed", Role.STASH, table.dtype, (SHORTLIST, table.shape[1])))
+    held = graph.declare(Buffer(f"{table.name}.held", Role.STASH, I32, (SHORTLIST,)))
+    products = graph.declare(Buffer(f"{y.name}.listed", Role.ACTIVATION, F32, (y.shape[0], SHORTLIST)))
+    listed = {"shortlist": step.bindings["shortlist"]}
+    return [
+        replace(step, kernel=fused.GATHER_ROWS, bindings={"table": table.name, **listed, "held": held, "y": rows}),
+        replace(step, kernel=op.MATMUL, bindings={"x": x.name, "weight": rows, "y": products}),
+        replace(step, kernel=fused.SPREAD, bindings={"x": products, **listed, "y": y.name}),
+    ]
 
 
 def _matmul(graph: Graph, step: Step) -> Sequence[Step] | None:

@@ -21,18 +21,23 @@ _BY_ROW = {
     "sigmoid": "plain",
     "log_decay": "plain",
     "slice": "plain",
+    "concat": "plain",
+    "spread": "plain",
+    "recall": "windows",
     "rms_norm": "plain",
     "l2_norm": "plain",
     "rope_angles": "rope",
     "rotate": "rope",
 }
-_GDN = "causal_conv", "delta_rule", "gated_delta_net"
+_GDN = "delta_rule", "gated_delta_net"
 _MULTIPLES = {
     "rms_norm": {"dim": WIDTH},
     "l2_norm": {"dim": WIDTH},
     "rotate": {"dim": WIDTH},
     "attend": {"dim": 32},
     "causal_conv": {"channels": WIDTH},
+    "delay": {"channels": WIDTH},
+    "recall": {"channels": WIDTH},
     "delta_rule": {"value_dim": STRIP},
     "gated_delta_net": {"key_dim": WIDTH, "value_dim": STRIP},
 }
@@ -71,14 +76,17 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
             return Launch(variant("quantize.quantize", _quantizers(isa)[dtype]), n["rows"], 4 * n["width"])
         case "embed":
             return Launch(variant("weights.embed", panels_of(isa, dtype)), n["rows"])
+        case "gather_rows":
+            return Launch(variant("weights.gather_rows", panels_of(isa, dtype)), -(-n["listed"] // isa.panel))
         case "store_kv":
-            return Launch(variant("attention.store_kv", isa), n["rows"])
+            return Launch(variant("attention.store_kv", isa), n["rows"], extra={"heads": n.get("heads", 0)})
         case "attend":
             return _attend(isa, threads, n)
-        case "causal_conv":
-            return Launch(variant("gdn.causal_conv"), n["sequences"])
+        case "causal_conv" | "delay":
+            return Launch(variant("windows.slide"), n["sequences"], 4 * n["history"] * n["channels"])
         case "delta_rule" | "gated_delta_net":
-            scratch_bytes = 4 * RUN_TOKENS * (2 * n["key_dim"] + n["value_dim"] + 2)
+            row, spare = 2 * n["key_dim"] + n["value_dim"] + 2, STRIP * n["key_dim"]
+            scratch_bytes = 4 * ((RUN_TOKENS + n.get("history", 0) + 1) * row + spare)
             return Launch(variant(f"gdn.{kernel}"), n["sequences"] * n["key_heads"], scratch_bytes)
         case "take_rows":
             return Launch(variant("plain.take_rows"), n["outputs"])
@@ -94,7 +102,8 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
 def catalogue(isa: Isa) -> Iterator[Variant]:
     """Every variant there is. None depends on a model's sizes, so one compilation serves all models."""
     for panels in (panels_of(isa, dtype) for dtype in WEIGHT_TYPES):
-        yield from (variant(kernel, panels) for kernel in ("matmul.matmul", "weights.repack", "weights.embed"))
+        yield variant("matmul.matmul", panels)
+        yield from (variant(f"weights.{kernel}", panels) for kernel in ("repack", "embed", "gather_rows"))
         if isinstance(panels, Panels):
             yield variant("matmul.slab_matmul", panels)
     yield from (variant("quantize.quantize", panels) for panels in _quantizers(isa).values())
@@ -103,7 +112,7 @@ def catalogue(isa: Isa) -> Iterator[Variant]:
     yield from (variant(f"gdn.{kernel}") for kernel in _GDN)
     yield from (variant("plain.combine", kernel) for kernel in _COMBINATIONS)
     yield from (variant(f"{module}.{kernel}") for kernel, module in _BY_ROW.items())
-    yield from map(variant, ("plain.take_rows", "sampling.sample", "crew.work", "crew.dismiss"))
+    yield from map(variant, ("windows.slide", "plain.take_rows", "sampling.sample", "crew.work", "crew.dismiss"))
 
 
 @cache

@@ -123,7 +123,8 @@ class MemoryMap:
         blocks = {}
         for names in self._alike:
             nbytes = self.arrangement(names[0], sizes).nbytes
-            streamed = self.ports[names[0]].state == (Layout.BOUNDARY, Storage.CONTIGUOUS)
+            port = self.ports[names[0]]
+            streamed = in_panels(port) or port.state == (Layout.BOUNDARY, Storage.CONTIGUOUS)
             blocks.update(dict.fromkeys(names, (nbytes, streamed and nbytes >= HUGE_PAGE)))
         return blocks
 

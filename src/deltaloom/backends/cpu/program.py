@@ -82,7 +82,7 @@ class CpuProgram:
         entries: list[list[int]] = []
         words: list[int] = []
         launches: dict[Step, tuple[Launch, Sizes]] = {}
-        for stage in self._footprint.blocks.stages:
+        for stage in (stage for stage in self._footprint.blocks.stages if stage[0].phase == extent.phase):
             calls = []
             for step in stage:
                 if (model := self._models[step]) not in launches:
@@ -102,7 +102,7 @@ class CpuProgram:
         numbers = {**variables, **step.params, **how.extra}
         if (key := (step, how.variant.kernel)) not in self._packed:
             function = library.function(self._isa, how.variant)
-            ports = dict.fromkeys(port.name for port in step.kernel.ports)
+            ports = dict.fromkeys(parameter.name for parameter in function.parameters if parameter.kind == "view")
             ports |= {port.name: self._memory.arrays[self.plan.owner(name).name] for port, name in step.bound()}
             self._packed[key] = function, function.pack(numbers | ports)
         function, words = self._packed[key]

@@ -27,7 +27,9 @@ class ReferenceFootprint:
         return {buffer.name: buffer.nbytes(sizes) for buffer in self._own}
 
     def allocations(self, sizes: Sizes) -> Counter[str]:
-        return Counter({"activations": self.arena(sizes).nbytes, **by_part(self.buffers(sizes), self._ports, sizes)})
+        return Counter(
+            {"activations": self.arena(sizes).nbytes, **by_part(self.buffers(sizes), self._plan, self._ports, sizes)}
+        )
 
     def allowances(self, sizes: Sizes, *, quantising: bool) -> Counter[str]:
         """NumPy's temporaries: a few copies of a slab, of a step's operands, and of one layer's keys in floats."""

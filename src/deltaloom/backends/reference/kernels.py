@@ -1,10 +1,10 @@
-"""Each kernel of `plan.kernels` in NumPy.
+"""The kernels of `plan.kernels` in NumPy, but for those in `recurrent` and `sampling`.
 
 A function takes the ports, parameters and shape variables that it names, updates its states in place, and returns
-`y`. Products are taken a row at a time, so that a row's result does not depend on its batch.
+any `y`. Products are taken a row at a time, so that a row's result does not depend on its batch.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,16 @@ def matmul(x: Floats, weight: Tensor, width: int, depth: int) -> Floats:
     slab = max(1, SLAB_ELEMENTS // depth)
     parts = [weight.floats(start, min(start + slab, width)) @ x[:, :, None] for start in range(0, width, slab)]
     return np.concatenate(parts, axis=1)
+
+
+def listed_matmul(x: Floats, weight: Tensor, shortlist: Ints, width: int, depth: int) -> Floats:
+    y = np.full((len(x), width), -np.inf, np.float32)
+    y[:, shortlist] = matmul(x, weight, width, depth).reshape(y.shape)[:, shortlist]
+    return y
+
+
+def concat(x: Floats, other: Floats) -> Floats:
+    return np.hstack([x, other])
 
 
 def add(x: Floats, other: Floats) -> Floats:
@@ -79,6 +89,30 @@ def rope(x: Floats, angles: Floats, dim: int, pairs: int) -> Floats:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
+def store_kv(
+    k: Floats, v: Floats, positions: Ints, row_sequences: Ints, page_table: Ints, keys: Floats, values: Floats, dim: int
+) -> None:
+    new = _places(page_table, row_sequences, positions)
+    keys[new], values[new] = _clipped(k, dim), _clipped(v, dim)
+
+
+def store_kv_q8(
+    k: Floats,
+    v: Floats,
+    positions: Ints,
+    row_sequences: Ints,
+    page_table: Ints,
+    keys: Codes,
+    values: Codes,
+    key_scales: Floats,
+    value_scales: Floats,
+    dim: int,
+) -> None:
+    new = _places(page_table, row_sequences, positions)
+    keys[new], key_scales[new] = _encoded(_clipped(k, dim))
+    values[new], value_scales[new] = _encoded(_clipped(v, dim))
+
+
 def attention(
     q: Floats,
     k: Floats,
@@ -89,13 +123,13 @@ def attention(
     keys: Floats,
     values: Floats,
     dim: int,
+    skipped: int,
 ) -> Floats:
     def read(places: Places) -> tuple[Floats, Floats]:
         return keys[places].astype(np.float32), values[places].astype(np.float32)
 
-    new = _places(page_table, row_sequences, positions)
-    keys[new], values[new] = _clipped(k, dim), _clipped(v, dim)
-    return _attend(q, positions, row_sequences, page_table, read)
+    store_kv(k, v, positions, row_sequences, page_table, keys, values, dim)
+    return _attend(q, positions, row_sequences, page_table, read, skipped)
 
 
 def attention_q8(
@@ -110,26 +144,14 @@ def attention_q8(
     key_scales: Floats,
     value_scales: Floats,
     dim: int,
+    skipped: int,
 ) -> Floats:
     def read(places: Places) -> tuple[Floats, Floats]:
         key_steps, value_steps = _each_channel(key_scales[places], dim), _each_channel(value_scales[places], dim)
         return keys[places] * key_steps, values[places] * value_steps
 
-    new = _places(page_table, row_sequences, positions)
-    keys[new], key_scales[new] = _encoded(_clipped(k, dim))
-    values[new], value_scales[new] = _encoded(_clipped(v, dim))
-    return _attend(q, positions, row_sequences, page_table, read)
-
-
-def causal_conv(
-    x: Floats, weight: Floats, positions: Ints, spans: Ints, sequence_slots: Ints, window: Floats
-) -> Floats:
-    y = np.empty_like(x)
-    for row, past in _rows_with_state(window, positions, spans, sequence_slots):
-        inputs = np.vstack([past, x[row]])
-        y[row] = np.sum(inputs * weight.T, axis=0)
-        past[:] = inputs[1:]
-    return y * sigmoid(y)
+    store_kv_q8(k, v, positions, row_sequences, page_table, keys, values, key_scales, value_scales, dim)
+    return _attend(q, positions, row_sequences, page_table, read, skipped)
 
 
 def log_decay(x: Floats, rate: Floats, bias: Floats) -> Floats:
@@ -137,34 +159,8 @@ def log_decay(x: Floats, rate: Floats, bias: Floats) -> Floats:
     return y
 
 
-def delta_rule(
-    q: Floats,
-    k: Floats,
-    v: Floats,
-    log_decay: Floats,
-    beta: Floats,
-    positions: Ints,
-    spans: Ints,
-    sequence_slots: Ints,
-    state: Floats,
-    tiled: int,
-    key_heads: int,
-) -> Floats:
-    value_heads, key_dim, value_dim = state.shape[1:]
-    heads = np.arange(value_heads)
-    key_head = heads % key_heads if tiled else heads // (value_heads // key_heads)
-    q, k, v = _heads(q, key_dim)[:, key_head], _heads(k, key_dim)[:, key_head], _heads(v, value_dim)
-    y = np.empty_like(v)
-    for row, memory in _rows_with_state(state, positions, spans, sequence_slots):
-        memory *= np.exp(log_decay[row])[:, None, None]
-        update = beta[row, :, None] * (v[row] - np.einsum("hkv,hk->hv", memory, k[row]))
-        memory += k[row, :, :, None] * update[:, None, :]
-        y[row] = np.einsum("hkv,hk->hv", memory, q[row])
-    return y
-
-
 def _heads(x: Floats, dim: int) -> Floats:
-    return x.reshape(len(x), -1, dim)
+    return x.reshape(len(x), x.shape[1] // dim, dim)
 
 
 def _places(page_table: Ints, sequences: Ints, positions: Ints) -> Places:
@@ -188,21 +184,18 @@ def _each_channel(scales: Floats, dim: int) -> Floats:
 
 
 def _attend(
-    q: Floats, positions: Ints, row_sequences: Ints, page_table: Ints, read: Callable[[Places], tuple[Floats, Floats]]
+    q: Floats,
+    positions: Ints,
+    row_sequences: Ints,
+    page_table: Ints,
+    read: Callable[[Places], tuple[Floats, Floats]],
+    skipped: int,
 ) -> Floats:
     rows = []
     for query, position, sequence in zip(q, positions, row_sequences, strict=True):
-        keys, values = read(_places(page_table, sequence, np.arange(position + 1, dtype=np.int32)))
+        keys, values = read(_places(page_table, sequence, np.arange(skipped, position + 1, dtype=np.int32)))
         _, kv_heads, dim = keys.shape
         scores = query.reshape(kv_heads, -1, dim) @ keys.transpose(1, 2, 0) * dim**-0.5
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         rows.append(weights / weights.sum(axis=-1, keepdims=True) @ values.swapaxes(0, 1))
     return np.stack(rows)
-
-
-def _rows_with_state(state: Floats, positions: Ints, spans: Ints, slots: Ints) -> Iterator[tuple[int, Floats]]:
-    for (start, stop), slot in zip(spans, slots, strict=True):
-        if positions[start] == 0:
-            state[slot] = 0
-        for row in range(start, stop):
-            yield row, state[slot]

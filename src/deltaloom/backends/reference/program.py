@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.reference import kernels, sampling
+from deltaloom.backends.reference import kernels, recurrent, sampling
 from deltaloom.backends.reference.footprint import ReferenceFootprint
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
@@ -20,7 +20,7 @@ from deltaloom.plan.plan import Plan, Step
 
 def code_for(kernel: KernelSpec) -> Callable[..., NDArray[Any]]:
     """The function that runs a kernel, in any dtype."""
-    for module in kernels, sampling:
+    for module in kernels, recurrent, sampling:
         if code := vars(module).get(kernel.name):
             return code  # type: ignore[no-any-return]
     raise PlanError(f"the reference back end has no kernel {kernel.name}")
@@ -31,7 +31,8 @@ class ReferenceProgram:
 
     def __init__(self, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
         self.plan = plan
-        self.numerics = f"reference {np.__version__} {hashlib.sha256(inspect.getsource(kernels).encode()).hexdigest()}"
+        source = inspect.getsource(kernels) + inspect.getsource(recurrent)
+        self.numerics = f"reference {np.__version__} {hashlib.sha256(source.encode()).hexdigest()}"
         self._tensors = tensors
         self._code = {step.kernel: code_for(step.kernel) for step in plan.steps}
         self._wanted = {kernel: inspect.signature(code).parameters for kernel, code in self._code.items()}
@@ -46,11 +47,12 @@ class ReferenceProgram:
         return self._arrays[name]
 
     def run(self, extent: Extent) -> None:
-        for step in self.plan.steps:
+        for step in (step for step in self.plan.steps if step.phase == extent.phase):
             given = {**self.plan.variables(step, extent), **step.params, **self._operands(step, extent)}
-            if len(y := given["y"]):
-                result = self._code[step.kernel](**{name: given[name] for name in self._wanted[step.kernel]})
-                y[:] = result.reshape(y.shape)
+            if (y := given.get("y")) is None or len(y) or "carries" in given:  # A flush has no rows.
+                result = self._code[step.kernel](**{name: given.get(name) for name in self._wanted[step.kernel]})
+                if y is not None:
+                    y[:] = result.reshape(y.shape)
 
     def close(self) -> None:
         self._arrays.clear()
@@ -59,13 +61,15 @@ class ReferenceProgram:
         return np.ndarray(buffer.extents(self.plan.sizes), NUMPY_TYPES[buffer.dtype], memory)
 
     def _operands(self, step: Step, extent: Extent) -> dict[str, Any]:
-        sizes = {**self.plan.sizes, **extent.sizes()}
+        sizes = {**self.plan.sizes, **(counts := extent.sizes())}
         operands: dict[str, Any] = {}
         for port, name in step.bound():
             buffer = self.plan.owner(name)
             if buffer.role is Role.WEIGHT:
                 tensor = self._tensors[buffer.name]
                 operands[port.name] = tensor if len(port.dtypes) > 1 else tensor.array()
-            else:
+            elif port.shape.split()[0] in counts:
                 operands[port.name] = self._arrays[buffer.name][: buffer.shape[0].size(sizes)]
+            else:
+                operands[port.name] = self._arrays[buffer.name]
         return operands

@@ -141,6 +141,7 @@ def attend(
     dim: int,
     period: int,
     offset: int,
+    skipped: int,
 ) -> None:
     """An item is one segment, for a block of rows and a tile of query heads that share a KV head.
 
@@ -162,6 +163,8 @@ def attend(
             queries = rows_of(q[row] + first_head * dim, dim)
             _score(tiling, queries, keys[kv_head], key_scales[kv_head], pages, count, dim, scores)
             for head in range(tiling.rows):
+                for position in range(0 if segment else skipped):
+                    scores[head, position] = -math.inf
                 _weigh(scores[head], count, own_softmax[head])
             _mix(tiling, scores, values[kv_head], value_scales[kv_head], pages, count, dim, scaled, mixed)
 

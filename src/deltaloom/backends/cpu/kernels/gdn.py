@@ -1,15 +1,17 @@
-"""The Gated DeltaNet layer: its convolution, its delta rule, and both fused with all that lies between.
+"""The delta rule, alone and fused with all that lies between a Gated DeltaNet layer's projections.
 
-Convolution weights are [taps, channels], and a state is [slots, value_heads, value_dim / STRIP, key_dim, STRIP].
-The delta rule runs token by token however many there are, so any split of a prompt gives the same bits.
+A state is [slots, value_heads, value_dim / STRIP, key_dim, STRIP]. The rule runs token by token however many there
+are, and a replay repeats its one update, so any split of a sequence gives the same bits. A sequence's tentative rows
+are at most one run of tokens.
 """
 
 from deltaloom.backends.cpu.kernels.rows import fill_row, l2_norm_row, log_decay_of, rms_norm_row
+from deltaloom.backends.cpu.kernels.windows import ROWS_AHEAD, carry_window, convolve, first_logged, is_fresh
 from deltaloom.backends.cpu.tiling import RUN_TOKENS, STRIP, WIDTH
-from deltaloom.backends.cpu.vector.bridge import routine
+from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import exp, sigmoid, silu
 from deltaloom.backends.cpu.vector.tiles import fma, full
-from deltaloom.backends.cpu.vector.values import F32, View
+from deltaloom.backends.cpu.vector.values import F32, I32, Tile, View
 from deltaloom.backends.cpu.vector.views import (
     Bytes,
     Floats,
@@ -25,58 +27,79 @@ from deltaloom.backends.cpu.vector.views import (
     store,
     typed,
 )
+from deltaloom.plan.inputs import PENDING, STASH, TENTATIVE, WRITE_BACK
 
 DECAY, BETA = range(2)
-ROWS_AHEAD = 2  # Rows of activations lie too far apart for the hardware to prefetch.
+Views = tuple[View, ...]
 
 
-@routine
-def _convolve(
-    x: View, weight: View, window: View, y: View, channels: int, history: int, fresh: bool, tokens: int
-) -> None:
-    """y[t] = silu(conv(x)[t]) for a run of tokens and a range of channels. Moves the window on."""
-    if fresh:
-        for tap in range(history):
-            fill_row(window[tap], channels, 0.0)
-    for token in range(tokens):
-        for at in range(0, channels, WIDTH):
-            prefetch(x[token + ROWS_AHEAD], at)
-            newer = load(x[token], at, WIDTH)
-            value = newer * load(weight[history], at, WIDTH)
-            for tap in range(history - 1, -1, -1):
-                older = load(window[tap], at, WIDTH)
-                value = fma(older, load(weight[tap], at, WIDTH), value)
-                store(window[tap], at, newer)
-                newer = older
-            store(y[token], at, silu(value))
+@inline
+def _updated(cells: View, decay: Tile, key: Tile, update: Tile) -> Tile:
+    return fma(update, key, load(cells, 0, STRIP) * decay)
 
 
 @routine
 def _recur(
-    state: View, q: View, k: View, v: View, gates: View, y: View, key_dim: int, value_dim: int, fresh: bool, tokens: int
+    state: View,
+    spare: View,
+    inputs: Views,
+    stash: Views,
+    carry: View,
+    y: View,
+    key_dim: int,
+    value_dim: int,
+    fresh: bool,
+    tokens: int,
 ) -> None:
-    """The delta rule for one head and a run of tokens. `y` may be `v`."""
+    """The delta rule for one head and a run of tokens. `y` may be `v`. The caller logs the keys, which heads share."""
+    q, k, v, gates = inputs
+    decays, keys, updates = stash
     for strip in range(value_dim // STRIP):
         cells, column = state[strip], strip * STRIP
         if fresh:
             fill_row(cells[0], key_dim * STRIP, 0.0)
+        target = cells if carry[WRITE_BACK] else spare
+        for entry in range(carry[PENDING]):
+            decay, key, update = decays[entry, 0], keys[entry], load(updates[entry], column, STRIP)
+            for row in range(key_dim):
+                store(target[row], 0, _updated(cells[row], decay, key[row], update))
+            cells = target
+        target = spare if carry[TENTATIVE] else cells
         recalled = full(0, STRIP)
-        for row in range(key_dim):
+        for row in range(key_dim if tokens else 0):
             recalled = fma(load(cells[row], 0, STRIP), k[0, row], recalled)
         for token in range(tokens):
             # One pass updates the strip, reads it with q, and recalls what it holds for the next token's key.
             last = token == tokens - 1
             query, key, next_key = q[token], k[token], k[token if last else token + 1]
-            upcoming = state[strip + 1] if last else cells
+            upcoming = state[strip + 1] if last else target
             decay = gates[token, DECAY]
             update = (load(v[token], column, STRIP) - recalled * decay) * gates[token, BETA]
+            if carry[TENTATIVE]:
+                store(updates[first_logged(carry) + token], column, update)
             recalled, read = full(0, STRIP), full(0, STRIP)
             for row in range(key_dim):
                 prefetch(upcoming[row], 0, STRIP)
-                cell = fma(update, key[row], load(cells[row], 0, STRIP) * decay)
-                store(cells[row], 0, cell)
+                cell = _updated(cells[row], decay, key[row], update)
+                store(target[row], 0, cell)
                 read, recalled = fma(cell, query[row], read), fma(cell, next_key[row], recalled)
             store(y[token], column, read)
+            cells = target
+    for token in range(tokens if carry[TENTATIVE] else 0):
+        decays[first_logged(carry) + token, 0] = gates[token, DECAY]
+
+
+@routine
+def _log_keys(k: View, keys: View, carry: View, key_dim: int, tokens: int) -> None:
+    for token in range(tokens if carry[TENTATIVE] else 0):
+        for channel in range(key_dim):
+            keys[first_logged(carry) + token, channel] = k[token, channel]
+
+
+@routine
+def _runs(first: int, end: int) -> int:
+    """Where a sequence's runs of tokens stop. A flush is one empty run."""
+    return max(end, first + 1)
 
 
 @routine
@@ -85,33 +108,12 @@ def _value_head(key_head: int, member: int, key_heads: int, value_heads: int, ti
 
 
 @routine
-def causal_conv(
-    _: None,
-    start: int,
-    stop: int,
-    x: Floats2,
-    weight: Floats2,
-    positions: Ints,
-    spans: Ints2,
-    sequence_slots: Ints,
-    window: Floats3,
-    y: Floats2,
-    channels: int,
-    history: int,
-) -> None:
-    """An item is a sequence."""
-    for sequence in range(start, stop):
-        first, end, past = spans[sequence, 0], spans[sequence, 1], window[sequence_slots[sequence]]
-        _convolve(
-            rows_from(x, first),
-            weight,
-            past,
-            rows_from(y, first),
-            channels,
-            history,
-            positions[first] == 0,
-            end - first,
-        )
+def _own_carry(carries: View, sequence: int, scratch: View) -> View:
+    """A copy of the sequence's carry, in which to note that its pending rows are replayed."""
+    carry = typed(scratch, I32)
+    for column in range(TENTATIVE + 1):
+        carry[column] = carries[sequence, column]
+    return carry
 
 
 @routine
@@ -128,7 +130,11 @@ def delta_rule(
     positions: Ints,
     spans: Ints2,
     sequence_slots: Ints,
+    carries: Ints2,
     state: Floats5,
+    decay_stash: Floats3,
+    key_stash: Floats3,
+    update_stash: Floats3,
     y: Floats2,
     key_heads: int,
     value_heads: int,
@@ -137,22 +143,27 @@ def delta_rule(
     tiled: int,
 ) -> None:
     """An item is one key head of one sequence."""
-    gates = rows_of(typed(scratch, F32), 2)
+    spare = rows_of(typed(scratch, F32), STRIP)
+    gates = rows_of(spare[key_dim], 2)
     for item in range(start, stop):
         sequence, key_head = item // key_heads, item % key_heads
-        for first in range(spans[sequence, 0], spans[sequence, 1], RUN_TOKENS):
-            tokens, fresh = min(RUN_TOKENS, spans[sequence, 1] - first), positions[first] == 0
+        carry, end = _own_carry(carries, sequence, gates[RUN_TOKENS]), spans[sequence, 1]
+        stashed_keys = key_stash[carry[STASH]] + key_head * key_dim
+        for first in range(spans[sequence, 0], _runs(spans[sequence, 0], end), RUN_TOKENS):
+            tokens = min(RUN_TOKENS, end - first)
             queries, keys = rows_from(q, first) + key_head * key_dim, rows_from(k, first) + key_head * key_dim
             for member in range(value_heads // key_heads):
                 head = _value_head(key_head, member, key_heads, value_heads, tiled)
                 for token in range(tokens):
-                    gates[token, DECAY], gates[token, BETA] = (
-                        exp(log_decay[first + token, head]),
-                        beta[first + token, head],
-                    )
-                values, out = rows_from(v, first) + head * value_dim, rows_from(y, first) + head * value_dim
-                memory = state[sequence_slots[sequence], head]
-                _recur(memory, queries, keys, values, gates, out, key_dim, value_dim, fresh, tokens)
+                    gates[token, DECAY] = exp(log_decay[first + token, head])
+                    gates[token, BETA] = beta[first + token, head]
+                inputs = queries, keys, rows_from(v, first) + head * value_dim, gates
+                stash = decay_stash[carry[STASH]] + head, stashed_keys, update_stash[carry[STASH]] + head * value_dim
+                memory, out = state[sequence_slots[sequence], head], rows_from(y, first) + head * value_dim
+                fresh = is_fresh(positions, first, tokens)
+                _recur(memory, spare, inputs, stash, carry, out, key_dim, value_dim, fresh, tokens)
+            _log_keys(keys, stashed_keys, carry, key_dim, tokens)
+            carry[PENDING] = 0
 
 
 @routine
@@ -172,8 +183,13 @@ def gated_delta_net(
     positions: Ints,
     spans: Ints2,
     sequence_slots: Ints,
+    carries: Ints2,
     window: Floats3,
+    window_stash: Floats3,
     state: Floats5,
+    decay_stash: Floats3,
+    key_stash: Floats3,
+    update_stash: Floats3,
     y: Floats2,
     key_heads: int,
     value_heads: int,
@@ -186,37 +202,46 @@ def gated_delta_net(
     eps: float,
 ) -> None:
     """An item is one key head of one sequence, with the value heads that read it: it owns their channels."""
-    q = rows_of(typed(scratch, F32), key_dim)
+    spare = rows_of(typed(scratch, F32), STRIP)
+    q = rows_of(spare[key_dim], key_dim)
     k = rows_of(q[RUN_TOKENS], key_dim)
     v = rows_of(k[RUN_TOKENS], value_dim)
-    gates = rows_of(v[RUN_TOKENS], 2)
+    spare_window = rows_of(v[RUN_TOKENS], max(key_dim, value_dim))
+    gates = rows_of(spare_window[history], 2)
     for item in range(start, stop):
         sequence, key_head = item // key_heads, item % key_heads
-        slot = sequence_slots[sequence]
-        for first in range(spans[sequence, 0], spans[sequence, 1], RUN_TOKENS):
-            tokens, fresh = min(RUN_TOKENS, spans[sequence, 1] - first), positions[first] == 0
-            inputs = rows_from(x, first)
+        carry, end = _own_carry(carries, sequence, gates[RUN_TOKENS]), spans[sequence, 1]
+        slot, stashed_keys = sequence_slots[sequence], key_stash[carry[STASH]] + key_head * key_dim
+        for first in range(spans[sequence, 0], _runs(spans[sequence, 0], end), RUN_TOKENS):
+            tokens = min(RUN_TOKENS, end - first)
+            fresh = is_fresh(positions, first, tokens)
+            conv = rows_from(x, first), weight, window[slot], window_stash[carry[STASH]], spare_window
             for part in range(2):
-                at, out, scale = (
-                    (part * key_heads + key_head) * key_dim,
-                    k if part else q,
-                    key_scale if part else query_scale,
-                )
-                _convolve(inputs + at, weight + at, window[slot] + at, out, key_dim, history, fresh, tokens)
+                out = k if part else q
+                _channels(conv, carry, (part * key_heads + key_head) * key_dim, key_dim, out, history, fresh, tokens)
                 for token in range(tokens):
-                    l2_norm_row(out[token], out[token], key_dim, scale)
+                    l2_norm_row(out[token], out[token], key_dim, key_scale if part else query_scale)
             for member in range(value_heads // key_heads):
                 head = _value_head(key_head, member, key_heads, value_heads, tiled)
-                at = 2 * key_heads * key_dim + head * value_dim
-                _convolve(inputs + at, weight + at, window[slot] + at, v, value_dim, history, fresh, tokens)
+                column = head * value_dim
+                _channels(conv, carry, 2 * key_heads * key_dim + column, value_dim, v, history, fresh, tokens)
                 for token in range(tokens):
                     gates[token, DECAY] = exp(log_decay_of(decay[first + token, head], rate[head], bias[head]))
                     gates[token, BETA] = sigmoid(beta[first + token, head])
-                _recur(state[slot, head], q, k, v, gates, v, key_dim, value_dim, fresh, tokens)
-                column = head * value_dim
-                _gated_norm(
-                    v, norm, rows_from(gate, first) + column, rows_from(y, first) + column, value_dim, eps, tokens
-                )
+                stash = decay_stash[carry[STASH]] + head, stashed_keys, update_stash[carry[STASH]] + column
+                _recur(state[slot, head], spare, (q, k, v, gates), stash, carry, v, key_dim, value_dim, fresh, tokens)
+                gated, out = rows_from(gate, first) + column, rows_from(y, first) + column
+                _gated_norm(v, norm, gated, out, value_dim, eps, tokens)
+            _log_keys(k, stashed_keys, carry, key_dim, tokens)
+            carry[PENDING] = 0
+
+
+@routine
+def _channels(conv: Views, carry: View, at: int, count: int, y: View, history: int, fresh: bool, tokens: int) -> None:
+    """The convolution of `count` channels from `at` on."""
+    x, weight, window, stash, spare = conv
+    past = carry_window(x + at, window + at, stash + at, spare, carry, count, history, fresh, tokens)
+    convolve(x + at, weight + at, past, y, count, history, tokens)
 
 
 @routine

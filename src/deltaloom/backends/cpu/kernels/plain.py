@@ -1,9 +1,12 @@
 """The small kernels, for steps that no fusion takes. An item is a row."""
 
+import math
+
 from deltaloom.backends.cpu.kernels.rows import l2_norm_row, log_decay_of, rms_norm_row
 from deltaloom.backends.cpu.tiling import WIDTH
 from deltaloom.backends.cpu.vector import maths
 from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.tiles import full
 from deltaloom.backends.cpu.vector.values import Tile, View
 from deltaloom.backends.cpu.vector.views import Floats, Floats2, Ints, load_below, store_below
 
@@ -72,3 +75,19 @@ def l2_norm(_: None, start: int, stop: int, x: Floats2, y: Floats2, groups: int,
     for row in range(start, stop):
         for group in range(groups):
             l2_norm_row(x[row] + group * dim, y[row] + group * dim, dim, scale)
+
+
+@routine
+def concat(_: None, start: int, stop: int, x: Floats2, other: Floats2, y: Floats2, width: int) -> None:
+    for row in range(start, stop):
+        _copy(x[row], y[row], width)
+        _copy(other[row], y[row] + width, width)
+
+
+@routine
+def spread(_: None, start: int, stop: int, x: Floats2, shortlist: Ints, y: Floats2, listed: int, width: int) -> None:
+    for row in range(start, stop):
+        for at in range(0, width, WIDTH):
+            store_below(y[row], at, full(-math.inf, WIDTH), width)
+        for index in range(listed):
+            y[row, shortlist[index]] = x[row, index]

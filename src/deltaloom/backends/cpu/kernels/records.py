@@ -1,6 +1,7 @@
 """Reads and writes the records of a panel, whose layout is in `panels`."""
 
 from functools import reduce
+from itertools import pairwise
 
 from deltaloom.backends.cpu.kernels.ggml import READERS
 from deltaloom.backends.cpu.panels import FloatPanels, Panels
@@ -131,6 +132,19 @@ def read_lane(panels: Panels | FloatPanels, record: View, lane: Index, span: Ind
                 unit[1, lane] * (record + panels.mins_at)[(group & -2) * panels.isa.panel + 2 * lane + (group & 1)]
             )
         store(y + span * 4 * STEPS, 4 * step, values)
+
+
+@inline
+def copy_lane(panels: Panels | FloatPanels, source: View, lane: Index, target: View, target_lane: Index) -> None:
+    """Copies one row's share of a record."""
+    if isinstance(panels, FloatPanels):
+        parts = [(0, panels.dtype.block_bytes)]
+    else:
+        parts = [(0, 1), (panels.codes_at, 4), (panels.mins_at, 2)]
+    for (first, size), (end, _) in pairwise([*parts, (panels.record_bytes, 0)]):
+        element = Element("unsigned", 8 * size)
+        for at in range(first, end, size * panels.isa.panel):
+            typed(target + at, element)[target_lane] = typed(source + at, element)[lane]
 
 
 def _signed(panels: Panels) -> bool:

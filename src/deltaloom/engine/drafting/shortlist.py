@@ -1,0 +1,77 @@
+"""The tokens that the MTP head chooses from, so that a draft reads a sixth of the LM head. Verifying reads it all.
+
+The list starts with the lowest ids, which suits English and code. A token that occurs in a sequence enters it at once.
+The rest is learnt from the model's own logits: each row shows which of all tokens suit the text at hand.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+SHARE = 6
+LEAST_TOKENS = 8192
+RECENT_SHARE = 16  # Of the list, for tokens that have occurred and are not among the learnt ones.
+ALERT_TOKENS = 8  # Rows are studied for this many tokens after a miss, so a list that serves costs nothing.
+ROUND_ROWS = 16
+MEMORY = 0.97  # What a round leaves of the scores.
+
+
+def shortlist_size(vocab: int) -> int:
+    return min(vocab, max(vocab // SHARE, LEAST_TOKENS))
+
+
+class Shortlist:
+    """`tokens` is the list, in which a token keeps its place. `changed` is for its reader to clear."""
+
+    def __init__(self, vocab: int, size: int) -> None:
+        self.tokens = np.arange(size, dtype=np.int32)
+        self.changed = True
+        self._learnt_count = size - max(size // RECENT_SHARE, 1)
+        self._next_recent = 0
+        self._learnt = np.arange(vocab) < self._learnt_count
+        self._recent = (np.arange(vocab) < size) & ~self._learnt
+        self._scores = np.zeros(vocab, np.float32)
+        self._excess = np.zeros(vocab, np.float32)
+        # The best-scoring tokens of the last round. They are adopted only if they go on to miss less than the list.
+        self._rivals, self._rivals_lead = self._learnt, 0
+        self._alert = self._rows = 0
+
+    def notice(self, tokens: Sequence[int]) -> None:
+        """Lists tokens of a sequence, in place of those that were listed longest ago."""
+        ring, given = self.tokens[self._learnt_count :], np.asarray(tokens, np.int32)
+        missing = given[~(self._learnt[given] | self._recent[given])]
+        for token in list(dict.fromkeys(missing[::-1].tolist()))[: len(ring)][::-1]:
+            self._recent[ring[self._next_recent]], self._recent[token] = False, True
+            ring[self._next_recent] = token
+            self._next_recent = (self._next_recent + 1) % len(ring)
+            self.changed = True
+
+    def learn(self, sampled: Sequence[int], logits: NDArray[np.float32]) -> None:
+        """Takes in tokens that the model has sampled, and any rows of logits that there is time for."""
+        for token in sampled:
+            self._rivals_lead += int(self._rivals[token]) - int(self._learnt[token])
+            self._alert -= 1
+            if not (self._learnt[token] or self._recent[token]):
+                self._alert = ALERT_TOKENS
+                self.notice([token])
+        for row in logits if self._alert > 0 else ():
+            self._study(row)
+
+    def _study(self, logits: NDArray[np.float32]) -> None:
+        """A token's score sums the square of how far its logit lies above the mean."""
+        excess, mean = self._excess, logits[::61].mean()
+        np.maximum(logits, mean, out=excess)
+        excess -= mean
+        self._scores += np.square(excess, out=excess)
+        self._rows += 1
+        if self._rows % ROUND_ROWS:
+            return
+        best = np.zeros_like(self._learnt)
+        best[np.argpartition(self._scores, -self._learnt_count)[-self._learnt_count :]] = True
+        if self._rivals_lead > 0:
+            learnt = self.tokens[: self._learnt_count]
+            learnt[~best[learnt]] = np.flatnonzero(best & ~self._learnt)
+            self._learnt, self.changed = best, True
+        self._rivals, self._rivals_lead = best, 0
+        self._scores *= MEMORY

@@ -1,0 +1,116 @@
+"""Chooses each sequence's drafter and depth, for the most tokens a second."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
+from time import perf_counter
+from weakref import WeakKeyDictionary
+
+from deltaloom.backends.step import Outputs
+from deltaloom.engine.drafting.costs import Costs
+from deltaloom.engine.drafting.head import HeadDrafter
+from deltaloom.engine.drafting.lookup import Copy, look_up
+from deltaloom.engine.drafting.odds import COPY_CHANCES, HEAD_CHANCES, Odds
+from deltaloom.engine.job import Job
+
+WORTHWHILE = 1.03  # A smaller gain is within the noise of the costs.
+COMPARED_DRAFTS = 3
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """The depth, and whether there is an MTP head, are part of a program's capacity."""
+
+    adaptive: bool = True  # Otherwise every sequence drafts to the full depth.
+    lookup: bool = True
+
+
+@dataclass
+class _History:
+    """A sequence's record with each drafter, and what each guessed for the current step."""
+
+    head: Odds = field(default_factory=lambda: Odds(HEAD_CHANCES))
+    lookup: Odds = field(default_factory=lambda: Odds(COPY_CHANCES))
+    copy: Copy = field(default_factory=lambda: Copy(0, []))
+    guessed: list[int] = field(default_factory=list)
+
+    def copy_kinds(self) -> Iterator[int]:
+        """Each right token of a copy makes its match longer."""
+        return ((self.copy.matched + index).bit_length() - 1 for index in range(len(self.copy.tokens)))
+
+
+@dataclass(frozen=True)
+class Offer:
+    """For each draft that a sequence could have, the chance that it is accepted."""
+
+    prospects: Sequence[float]
+    from_head: bool
+
+
+class Speculator:
+    def __init__(self, drafting: Drafting, head: HeadDrafter | None) -> None:
+        self._drafting, self._head = drafting, head
+        self._histories: WeakKeyDictionary[Job, _History] = WeakKeyDictionary()
+        self._costs = cache(Costs)
+        self._pass_seconds: float | None = None
+
+    def draft(self, rooms: Mapping[Job, int], spare_rows: int, propose: Callable[[Job, int], bool]) -> None:
+        """`rooms` has each decoding job's most drafts, and `spare_rows` that of all. `propose` may refuse a draft."""
+        offers = [self._offer(job, room) for job, room in rooms.items()]
+        depths = choose_depths(offers, spare_rows, self._costs(len(rooms)) if self._drafting.adaptive else None)
+        guessing = {}
+        for job, offer, depth in zip(rooms, offers, depths, strict=True):
+            if offer.from_head and depth:
+                guessing[job] = depth
+            else:
+                all(propose(job, token) for token in self._histories[job].copy.tokens[:depth])
+        self._pass_seconds = None
+        if self._head and guessing:
+            began = perf_counter()
+            runs = self._head.draft(guessing, propose)
+            self._pass_seconds = (perf_counter() - began) / runs
+            for job in guessing:
+                self._histories[job].guessed = list(job.sampler.drafts)
+
+    def learn(self, results: Mapping[Job, Outputs]) -> None:
+        """Takes in the outputs that the jobs of the last `draft` have kept."""
+        for index, (job, outputs) in enumerate(results.items()):
+            history = self._histories[job]
+            history.head.record(count(), history.guessed, outputs.tokens)
+            history.lookup.record(history.copy_kinds(), history.copy.tokens, outputs.tokens)
+            if self._head:  # One job's logits are as many as a step has time for.
+                self._head.shortlist.learn(outputs.tokens, outputs.logits[: None if index == 0 else 0])
+
+    def time(self, sequences: int, drafts: int, seconds: float) -> None:
+        """Notes how long a step took in which every sequence decoded."""
+        self._costs(sequences).record(drafts, seconds, self._pass_seconds)
+
+    def _offer(self, job: Job, room: int) -> Offer:
+        if job not in self._histories:
+            self._histories[job] = _History()
+            if self._head:
+                self._head.shortlist.notice(job.lane.tokens)
+        history = self._histories[job]
+        history.copy = (self._drafting.lookup and look_up(job.lane.tokens, room)) or Copy(0, [])
+        history.guessed = []
+        copied = Offer(history.lookup.prospects(history.copy_kinds()), from_head=False)
+        guessed = Offer(history.head.prospects(range(room if self._head else 0)), from_head=True)
+        return max(copied, guessed, key=lambda offer: sum(offer.prospects[:COMPARED_DRAFTS]))
+
+
+def choose_depths(offers: Sequence[Offer], spare_rows: int, costs: Costs | None) -> list[int]:
+    """Gives rows to the likeliest drafts first: all that fit or, with `costs`, as many as pay best."""
+    drafts = [(chance, at, index) for index, offer in enumerate(offers) for at, chance in enumerate(offer.prospects, 1)]
+    drafts = sorted(drafts, key=lambda draft: (-draft[0], draft[1]))[:spare_rows]
+    taken = len(drafts)
+    if costs:
+        tokens, runs, head_pass, rates = float(len(offers)), 0, costs.head_pass, [WORTHWHILE * len(offers)]
+        for chance, depth, index in drafts:
+            tokens, runs = tokens + chance, max(runs, depth * offers[index].from_head)
+            rates.append(tokens / (costs.verify(len(rates)) + runs * head_pass))
+        best = rates.index(max(rates))
+        taken = 0 if costs.wants_plain_step(best) else best
+    depths = Counter(index for _, _, index in drafts[:taken])
+    return [depths[index] for index in range(len(offers))]

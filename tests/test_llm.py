@@ -149,7 +149,7 @@ def test_a_dropped_stream_frees_its_slot():
 def test_an_interrupt_at_any_moment_cancels_the_call_and_harms_nothing(monkeypatch):
     monkeypatch.setattr("deltaloom.llm.load_program", lambda _, plan, *rest: SummingProgram(plan))
     rng, handler = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
-    with LLM("demo", slots=1) as llm:
+    with LLM("demo", slots=1, draft="off") as llm:
         expected = llm.generate([1, 2], max_tokens=5, ignore_eos=True).token_ids
         for _ in range(100):
             with pytest.raises(KeyboardInterrupt):

@@ -13,7 +13,7 @@ import pytest
 
 from deltaloom import LLM, Checkpoint, CheckpointError, RequestError
 from deltaloom.backends.cpu.tiling import RUN_TOKENS, SEGMENT
-from deltaloom.engine import stepper
+from deltaloom.engine import engine, stepper
 from deltaloom.engine.radix import common_length
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 from tests.chat.steering import tool

@@ -20,8 +20,8 @@ def test_a_models_ports_are_named_by_their_kernels_whatever_the_capacity(tiny_ch
     )
     assert small == large
     assert [(port.layer, port.kernel, port.ordinal, port.role, port.shape) for port in small[-4:]] == [
-        (2, "causal_conv", 5, "window", (3, 1024)),
-        (2, "delta_rule", 8, "state", (8, 64, 64)),
+        (2, "causal_conv", 6, "window", (3, 1024)),
+        (2, "delta_rule", 9, "state", (8, 64, 64)),
         (3, "attention", 6, "keys", (2, 128)),
         (3, "attention", 7, "values", (2, 128)),
     ]

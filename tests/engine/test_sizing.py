@@ -18,7 +18,7 @@ PAGE_BYTES = 64 * 2 * 2 * 128 * 2  # Keys and values of 2 heads of 128 in F16.
 @pytest.fixture
 def fitted(tiny_checkpoint):
     def fitted(available=64 * GIB, **options):
-        checked = check_options(EngineOptions, {"threads": 2, **options}, OptionError)
+        checked = check_options(EngineOptions, {"threads": 2, "draft": "off", **options}, OptionError)
         return fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, checked, available)
 
     return fitted
@@ -75,10 +75,10 @@ def test_default_slots_give_way_to_a_useful_context(fitted):
 @needs_shared
 def test_snapshots_take_a_third_of_what_the_slots_and_a_small_context_leave():
     spec, tensors = read_bare_config(SHARED / "configs" / "Qwen3.5-27B.json", "q4")
-    chosen = fit(spec, tensors, {"threads": 8, "memory": 24 * GIB}, 64 * GIB)
+    chosen = fit(spec, tensors, {"threads": 8, "draft": "off", "memory": 24 * GIB}, 64 * GIB)
     parts, each = chosen.memory.parts, chosen.memory.parts["snapshots"] / chosen.capacity.snapshots
     assert 145 * MIB < each < 155 * MIB
-    bare = {"threads": 8, "context": SMALL_CONTEXT, "slots": chosen.capacity.slots, "snapshots": 0}
+    bare = {"threads": 8, "draft": "off", "context": SMALL_CONTEXT, "slots": chosen.capacity.slots, "snapshots": 0}
     least = fit(spec, tensors, bare, 64 * GIB).memory
     taken = least.total_bytes - least.parts["kv"] * (1 - 1 / chosen.capacity.slots)  # Slots share one context's pages.
     assert abs((24 * GIB - taken) / 3 - parts["snapshots"]) < each
@@ -128,3 +128,9 @@ def test_a_model_that_cannot_fit_is_refused(fitted, floor):
 def test_a_context_past_the_models_maximum_is_refused(fitted):
     with pytest.raises(OptionError, match="maximum of 32768"):
         fitted(context=32769)
+
+
+def test_drafting_adds_the_heads_kv_and_rows_of_logits(fitted):
+    off, auto, fixed = (fitted(slots=8, draft=draft) for draft in ("off", "auto", 4))
+    assert auto.memory.parts["kv"] == 2 * off.memory.parts["kv"]  # The toy has one attention layer of its own.
+    assert [each.capacity.outputs for each in (off, auto, fixed)] == [8, 16, 40]

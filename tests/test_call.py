@@ -138,6 +138,7 @@ def test_drafting_changes_no_guided_reply(settings):
         with LLM("demo", context=512, draft=draft) as llm:
             replies.append(llm.chat(WEATHER, think=True, thinking_budget=3, max_tokens=60, seed=1, **settings))
     assert replies[0].token_ids == replies[1].token_ids
+    assert replies[1].usage.accepted_tokens > 0
 
 
 def test_a_prompt_past_the_context_is_refused_with_both_lengths(llm):

@@ -67,10 +67,10 @@ def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, g
     vocab, context = sizes["vocab"], sizes["context"]
     request = REQUEST_BYTES + HELD_TOKEN_BYTES * context + PENALISED_TOKEN_BYTES * min(context, vocab)
     allowances = Counter(
-        interpreter=INTERPRETER_BYTES,
+        interpreter=INTERPRETER_BYTES + SERVER_BYTES,
         tokenizer=vocab * (GGUF_TOKEN_BYTES if gguf else JSON_TOKEN_BYTES),
         requests=request * sizes["sequences"],
-        server=SERVER_BYTES + QUEUE_BYTES + READING_BYTES + READING_TOKEN_BYTES * context,
+        server=QUEUE_BYTES + READING_BYTES + READING_TOKEN_BYTES * context,
         grammars=vocab * GRAMMAR_TOKEN_BYTES,
     )
     allowances.update(footprint.allowances(sizes, quantising=bool(options.get("quant"))))

@@ -7,7 +7,7 @@ from tests.server.talk import CONTEXT, DIALECTS, TEMPLATES
 
 @pytest.fixture(scope="package")
 def server():
-    with serving("--context", CONTEXT, "--slots", 4, "--keep-alive", 0.02) as server:
+    with serving("--context", CONTEXT, "--slots", 4, "--draft", 3, "--keep-alive", 0.02) as server:
         yield server
 
 

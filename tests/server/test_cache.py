@@ -102,7 +102,9 @@ def test_prompts_in_turn_together_and_beside_a_cancelled_one_keep_to_themselves(
 
 
 @pytest.mark.parametrize("block", [PAGE_TOKENS, SEGMENT])
-def test_prompts_that_end_around_a_block_edge_equal_cold(server, cold, block):
+@pytest.mark.parametrize("which", ["server", "scripted"], ids=["drafting", "plain"])
+def test_prompts_that_end_around_a_block_edge_equal_cold(request, cold, block, which):
+    server = request.getfixturevalue(which)
     for length in range(2 * block - 1, 2 * block + 3):
         tokens = cold.tokenize(words(length, length + 50))
         for prompt in (tokens[: length + more] for more in (0, 0, 1, 50)):

@@ -54,7 +54,7 @@ def test_usage_counts_reasoning_and_drafts(server):
     usage = server.post("/v1/chat/completions", messages=story, reasoning_effort="low", temperature=0)["usage"]
     details = usage["completion_tokens_details"]
     assert 0 < details["reasoning_tokens"] < usage["completion_tokens"]
-    assert details["accepted_tokens"] <= details["drafted_tokens"]
+    assert 0 < details["accepted_tokens"] <= details["drafted_tokens"]
 
 
 def test_json_mode_and_a_regex_shape_the_answer(server):

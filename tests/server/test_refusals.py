@@ -78,6 +78,7 @@ def test_a_setting_out_of_range_is_refused_before_a_stream_begins(server, path, 
     ("path", "fields", "cause"),
     [
         ("/v1/chat/completions", {"messages": [user("a"), {"role": "robot"}]}, "messages.1.role"),
+        ("/v1/chat/completions", {"tool_choice": "any"}, "an object; or: Input should be 'auto'"),
         ("/v1/chat/completions", {"n": 129}, "128"),
         ("/v1/chat/completions", {"functions": [{"name": "f"}]}, "functions"),
         ("/v1/chat/completions", {"response_format": {"type": "json_schema"}}, "schema"),

@@ -1,6 +1,8 @@
 """Every way that a request fails, as a status and in each API's shape."""
 
 import logging
+import re
+from collections import defaultdict
 from http import HTTPStatus
 from typing import Any
 
@@ -23,6 +25,7 @@ _TYPES = {
     429: "rate_limit_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_MEMBER = re.compile(r"[A-Z]\w+|.*\[.*|(constrained-)?str")  # How pydantic names a union's member in a location.
 
 
 class ApiError(DeltaloomError):
@@ -59,13 +62,21 @@ def explain(error: Exception) -> ApiError:
         case RequestError():
             return ApiError(400, str(error))
         case ValidationError():
-            # Of a union's complaints, the deepest is about the member that the client meant.
-            fault = max(error.errors(include_url=False, include_input=False), key=lambda fault: len(fault["loc"]))
-            where = ".".join(str(step) for step in fault["loc"] if "[" not in str(step)) or "the body"
-            return ApiError(400, f"{where}: {fault['msg']}", param=where[:LONGEST_MESSAGE])
+            return _invalid(error)
         case HTTPException():
             refusal = ApiError(error.status_code, f"{HTTPStatus(error.status_code).phrase}; see /openapi.json")
             refusal.headers |= error.headers or {}
             return refusal
     log.error("a request failed", exc_info=error)
     return ApiError(500, str(error) if isinstance(error, DeltaloomError) else "the server failed; its log says why")
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    """Each member of a union complains. The deepest complaints are of the members that the client may have meant."""
+    complaints: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for fault in error.errors(include_url=False, include_input=False):
+        place = tuple(step for step in map(str, fault["loc"]) if not _MEMBER.fullmatch(step))
+        complaints[place].append("Input should be an object" if fault["type"] == "model_type" else fault["msg"])
+    place = max(complaints, key=len)
+    param = ".".join(place)[:LONGEST_MESSAGE] or None
+    return ApiError(400, f"{param or 'the body'}: {'; or: '.join(dict.fromkeys(complaints[place]))}", param=param)

@@ -72,7 +72,7 @@ def test_a_long_prefill_sends_events_and_progress(server, dialect):
 
 
 def test_a_long_tool_call_sends_events_meanwhile(scripted):
-    call = f"<tool_call>\n<function=read_file>\n<parameter=path>\n{words(1, 1500)}\n</parameter>\n</function>"
+    call = f"<tool_call>\n<function=read_file>\n<parameter=path>\n{words(1, 3000)}\n</parameter>\n</function>"
     tools = [{"name": name, "input_schema": takes} for name, takes in TOOLS.items()]
     script = {"script": f"I look.\n\n{call}\n</tool_call><|im_end|>"}
     body = {"messages": [user("?")], "tools": tools, "chat_template_kwargs": script, "stream": True}

@@ -26,6 +26,7 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._replies: dict[int, Reply] = {}
         self._unsent: list[tuple[int, Piece]] = []
+        self._begun = False  # The first token is sent at once.
         self._news = asyncio.Event()
 
     @property
@@ -75,7 +76,8 @@ class Generation:
         elif self._stream:
             self.progress = event.progress
             if event.token_ids:
-                self._relay.post(self._loop, partial(self._receive, index, event), urgent=False)
+                self._relay.post(self._loop, partial(self._receive, index, event), urgent=not self._begun)
+                self._begun = True
 
     def _receive(self, index: int, event: Piece | Exception) -> None:
         self._news.set()

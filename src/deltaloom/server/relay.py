@@ -4,7 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-PERIOD = 0.025  # Seconds. Shorter than a reader can notice, and long enough that a fast model's tokens share a write.
+# Seconds. After a step has emptied the processor's caches, a write takes some 0.3 ms of a core that the next step
+# needs. At this pace text still flows, and the tokens of several steps share a write.
+PERIOD = 0.08
 
 
 class Relay:

@@ -1,4 +1,4 @@
-"""The tokens that the MTP head chooses from, so that a draft reads a sixth of the LM head. Verifying reads it all.
+"""The tokens that the MTP head chooses from, so that a draft reads a fifth of the LM head. Verifying reads it all.
 
 The list starts with the lowest ids, which suits English and code. A token that occurs in a sequence enters it at once.
 The rest is learnt from the model's own logits: each row shows which of all tokens suit the text at hand.
@@ -9,10 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-SHARE = 6
+SHARE = 5
 LEAST_TOKENS = 8192
-RECENT_SHARE = 16  # Of the list, for tokens that have occurred and are not among the learnt ones.
-ALERT_TOKENS = 8  # Rows are studied for this many tokens after a miss, so a list that serves costs nothing.
+RECENT_SHARE = 32  # Of the list, for tokens that have occurred and are not among the learnt ones.
+# Rows are studied for some tokens after each miss, so a list that serves costs nothing. For fewer, while its rivals
+# miss more than it does.
+ALERT_TOKENS, CALM_TOKENS = 16, 3
+MOST_BEHIND = 4  # Misses that rivals can have to make up for.
 ROUND_ROWS = 16
 MEMORY = 0.97  # What a round leaves of the scores.
 
@@ -53,7 +56,7 @@ class Shortlist:
             self._rivals_lead += int(self._rivals[token]) - int(self._learnt[token])
             self._alert -= 1
             if not (self._learnt[token] or self._recent[token]):
-                self._alert = ALERT_TOKENS
+                self._alert = CALM_TOKENS if self._rivals_lead < -1 else ALERT_TOKENS
                 self.notice([token])
         for row in logits if self._alert > 0 else ():
             self._study(row)
@@ -73,5 +76,5 @@ class Shortlist:
             learnt = self.tokens[: self._learnt_count]
             learnt[~best[learnt]] = np.flatnonzero(best & ~self._learnt)
             self._learnt, self.changed = best, True
-        self._rivals, self._rivals_lead = best, 0
+        self._rivals, self._rivals_lead = best, min(max(self._rivals_lead, -MOST_BEHIND), 0)
         self._scores *= MEMORY

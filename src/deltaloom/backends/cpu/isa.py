@@ -11,6 +11,19 @@ Dot = Literal["pairs", "vnni", "plain"]
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """How a product of few rows reads its matrix. It changes no result."""
+
+    streams: int  # Distant panels that are read side by side.
+    prefetch_bytes: int  # How far ahead in each, to cover the latency of memory.
+    most_rows: int  # With more, it pays to unpack each panel first.
+
+
+ZEN_3 = Streaming(2, 1536, 12)  # A core fetches a quarter more from two runs of memory than from one.
+ZEN_5 = Streaming(1, 6144, 64)
+
+
+@dataclass(frozen=True)
 class Isa:
     dot: Dot
     lanes: int  # 32-bit lanes in a register.
@@ -18,6 +31,7 @@ class Isa:
     signed_bytes: bool  # Whether 8-bit weights are multiplied as signed numbers. VNNI has no such instruction.
     cpu: str  # LLVM's name and feature list for the processor.
     features: str = field(repr=False)
+    streaming: Streaming = ZEN_3
 
     @property
     def panel(self) -> int:
@@ -30,7 +44,7 @@ def host_isa() -> Isa:
     features = llvm.get_host_cpu_features()
     processor = llvm.get_host_cpu_name(), features.flatten()
     if all(map(features.get, ("avx512vnni", "avx512bw", "avx512vl"))):
-        return Isa("vnni", 16, 6, False, *processor)
+        return Isa("vnni", 16, 6, False, *processor, ZEN_5)
     if all(map(features.get, ("avx2", "fma", "f16c"))):
         return Isa("pairs", 8, 4, True, *processor)
     return Isa("plain", 4, 4, True, *processor)

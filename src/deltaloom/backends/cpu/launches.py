@@ -6,14 +6,13 @@ from functools import cache
 
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Variant
-from deltaloom.backends.cpu.panels import FloatTiling, Panels, panels_of
-from deltaloom.backends.cpu.tiling import CHUNK, MOST_HEADS, RUN_TOKENS, SEGMENT, SLAB_PANELS, STREAMS, STRIP, WIDTH
+from deltaloom.backends.cpu.panels import Panels, float_tiling, panels_of
+from deltaloom.backends.cpu.tiling import CHUNK, MOST_HEADS, RUN_TOKENS, SEGMENT, SLAB_PANELS, STRIP, WIDTH
 from deltaloom.errors import ModelError, PlanError
 from deltaloom.formats.dtypes import WEIGHT_TYPES, DType
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.inputs import PAGE_TOKENS
 
-SLAB_FROM_ROWS = 13  # Where unpacking a panel begins to pay. Tuned on Zen 3.
 BLOCK_ROWS = 16  # The most rows that share one reading of a segment of KV.
 
 _COMBINATIONS = "add", "silu_gate", "sigmoid_gate"
@@ -67,11 +66,12 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
     match kernel:
         case "matmul":
             panels, items = panels_of(isa, dtype), -(-n["width"] // isa.panel)
-            if isinstance(panels, Panels) and n["rows"] >= SLAB_FROM_ROWS:
+            if isinstance(panels, Panels) and n["rows"] > isa.streaming.most_rows:
                 sums = 4 * SLAB_PANELS * n["tile_rows"] * isa.panel
                 return Launch(variant("matmul.slab_matmul", panels), items, panels.slab_bytes + sums)
-            pairs, sums = -(-items // STREAMS) * bool(n["rows"]), 4 * STREAMS * isa.tile_rows * isa.panel
-            return Launch(variant("matmul.matmul", panels), pairs, sums, split=1)  # Each claim starts its streams cold.
+            streams = isa.streaming.streams
+            items, sums = -(-items // streams) * bool(n["rows"]), 4 * streams * isa.tile_rows * isa.panel
+            return Launch(variant("matmul.matmul", panels), items, sums, split=1)  # Each claim starts its streams cold.
         case "quantize":
             return Launch(variant("quantize.quantize", _quantizers(isa)[dtype]), n["rows"], 4 * n["width"])
         case "embed":
@@ -108,7 +108,7 @@ def catalogue(isa: Isa) -> Iterator[Variant]:
             yield variant("matmul.slab_matmul", panels)
     yield from (variant("quantize.quantize", panels) for panels in _quantizers(isa).values())
     yield variant("attention.store_kv", isa)
-    yield from (variant("attention.attend", FloatTiling(isa.panel, heads)) for heads in range(1, MOST_HEADS + 1))
+    yield from (variant("attention.attend", float_tiling(isa, heads)) for heads in range(1, MOST_HEADS + 1))
     yield from (variant(f"gdn.{kernel}") for kernel in _GDN)
     yield from (variant("plain.combine", kernel) for kernel in _COMBINATIONS)
     yield from (variant(f"{module}.{kernel}") for kernel, module in _BY_ROW.items())
@@ -127,5 +127,5 @@ def _attend(isa: Isa, threads: int, n: Sizes) -> Launch:
     block_rows = max(1, min(BLOCK_ROWS, n["rows"] // (2 * threads)))
     items = -(-n["longest"] // SEGMENT) * -(-n["rows"] // block_rows) * (n["heads"] // tile_heads)
     scratch_bytes = 4 * (tile_heads * (SEGMENT + PAGE_TOKENS + n["dim"]) + WIDTH)
-    code = variant("attention.attend", FloatTiling(isa.panel, tile_heads))
+    code = variant("attention.attend", float_tiling(isa, tile_heads))
     return Launch(code, items, scratch_bytes, split=0, extra={"block_rows": block_rows})

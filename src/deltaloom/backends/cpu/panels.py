@@ -52,6 +52,11 @@ class FloatTiling:
 
     lanes: int
     rows: int
+    prefetch_bytes: int
+
+
+def float_tiling(isa: Isa, rows: int) -> FloatTiling:
+    return FloatTiling(isa.panel, rows, isa.streaming.prefetch_bytes)
 
 
 @dataclass(frozen=True)

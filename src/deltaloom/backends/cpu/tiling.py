@@ -7,10 +7,6 @@ WIDTH = 16  # Lanes that a plain loop takes at once. The widths of norms and con
 SLAB_COLUMNS = 1024
 SLAB_PANELS = 8
 
-# Panels that a product of few rows reads side by side. A core fetches a quarter more from two distant runs of memory
-# than from one, on Zen 3.
-STREAMS = 2
-
 STRIP = 32  # Columns of a delta state that are stored together. With 128 rows, they fill half of L1.
 RUN_TOKENS = 32  # Tokens that pass over one strip before the next is taken up.
 

@@ -54,6 +54,7 @@ def _recur(
     """The delta rule for one head and a run of tokens. `y` may be `v`. The caller logs the keys, which heads share."""
     q, k, v, gates = inputs
     decays, keys, updates = stash
+    stride = (STRIP - 1) // max(tokens, 1) + 1  # Spreads the fetching of the next strip over all tokens.
     for strip in range(value_dim // STRIP):
         cells, column = state[strip], strip * STRIP
         if fresh:
@@ -70,9 +71,8 @@ def _recur(
             recalled = fma(load(cells[row], 0, STRIP), k[0, row], recalled)
         for token in range(tokens):
             # One pass updates the strip, reads it with q, and recalls what it holds for the next token's key.
-            last = token == tokens - 1
-            query, key, next_key = q[token], k[token], k[token if last else token + 1]
-            upcoming = state[strip + 1] if last else target
+            query, key, next_key = q[token], k[token], k[min(token + 1, tokens - 1)]
+            upcoming = rows_of(state[strip + 1, 0] + token * key_dim * stride, stride)
             decay = gates[token, DECAY]
             update = (load(v[token], column, STRIP) - recalled * decay) * gates[token, BETA]
             if carry[TENTATIVE]:

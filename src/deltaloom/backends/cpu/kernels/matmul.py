@@ -2,8 +2,8 @@
 
 from deltaloom.backends.cpu.kernels.products import Tiling, float_product, quantised_product
 from deltaloom.backends.cpu.kernels.records import FLOAT_ELEMENTS, unpack_scales, unpack_span
-from deltaloom.backends.cpu.panels import FloatPanels, FloatTiling, Panels
-from deltaloom.backends.cpu.tiling import SLAB_COLUMNS, SLAB_PANELS, STREAMS
+from deltaloom.backends.cpu.panels import FloatPanels, FloatTiling, Panels, float_tiling
+from deltaloom.backends.cpu.tiling import SLAB_COLUMNS, SLAB_PANELS
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import silu
 from deltaloom.backends.cpu.vector.tiles import full, specialise
@@ -45,17 +45,17 @@ def matmul(
 ) -> None:
     """Reads each panel as it is stored: the way for a few rows, where memory is the limit.
 
-    An item is a panel in the first half of the matrix and its fellow in the second. One with no fellow is read twice.
+    An item is a panel or, with two streams, one in each half of the matrix. One with no fellow is read twice.
     """
-    lanes = panels.isa.panel
-    sums, half = rows_of(typed(scratch, F32), STREAMS * lanes), (width + STREAMS * lanes - 1) // (STREAMS * lanes)
+    lanes, abreast = panels.isa.panel, panels.isa.streaming.streams
+    sums, half = rows_of(typed(scratch, F32), abreast * lanes), (width + abreast * lanes - 1) // (abreast * lanes)
     for panel in range(start, stop):
         gap = half if (panel + half) * lanes < width else 0
         streams = every(rows_from(weight, panel), gap)
         for first in range(0, rows, panels.isa.tile_rows):
             count = min(panels.isa.tile_rows, rows - first)
             _multiply(panels, count, sums, rows_from(x, first), streams, depth // panels.dtype.block)
-            for stream in range(STREAMS):
+            for stream in range(abreast):
                 column = (panel + stream * gap) * lanes
                 _finish(panels, sums + stream * lanes, first, count, column, residual, gate, y, width)
 
@@ -115,12 +115,13 @@ def slab_matmul(
 @inline
 def _multiply(panels: Panels | FloatPanels, count: Index, sums: View, x: View, streams: View, blocks: int) -> None:
     def tile(rows: int) -> None:
+        wanted = panels.isa.streaming.streams
         if isinstance(panels, Panels):
-            abreast = STREAMS if STREAMS * rows <= panels.isa.tile_rows else 1  # As the registers allow.
+            abreast = wanted if wanted * rows <= panels.isa.tile_rows else 1  # As the registers allow.
             _multiply_records(Tiling(panels, abreast * panels.isa.panel, rows), sums, x, streams, blocks)
         else:
             floats = typed(streams, FLOAT_ELEMENTS[panels.dtype])
-            _multiply_floats(FloatTiling(panels.isa.panel, rows), sums, typed(x, F32), floats, blocks)
+            _multiply_floats(float_tiling(panels.isa, rows), sums, typed(x, F32), floats, wanted, blocks)
 
     specialise(count, panels.isa.tile_rows, tile)
 
@@ -128,15 +129,15 @@ def _multiply(panels: Panels | FloatPanels, count: Index, sums: View, x: View, s
 @routine
 def _multiply_records(tiling: Tiling, sums: View, x: View, streams: View, blocks: int) -> None:
     lanes = tiling.panels.isa.panel
-    for at in range(0, STREAMS * lanes, tiling.lanes):
+    for at in range(0, tiling.panels.isa.streaming.streams * lanes, tiling.lanes):
         zero = full(0, tiling.lanes, tiling.rows)
         store(sums, at, quantised_product(tiling, zero, x, rows_from(streams, at // lanes), blocks))
 
 
 @routine
-def _multiply_floats(tiling: FloatTiling, sums: View, x: View, streams: View, depth: int) -> None:
+def _multiply_floats(tiling: FloatTiling, sums: View, x: View, streams: View, abreast: int, depth: int) -> None:
     for column in range(0, depth, FLOAT_COLUMNS):
-        for stream in range(STREAMS):
+        for stream in range(abreast):
             at, count = stream * tiling.lanes, min(FLOAT_COLUMNS, depth - column)
             before = load(sums, at, tiling.lanes, tiling.rows) if column else full(0, tiling.lanes, tiling.rows)
             store(sums, at, float_product(tiling, before, x + column, streams[stream] + column * tiling.lanes, count))

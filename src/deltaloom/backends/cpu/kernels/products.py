@@ -14,7 +14,6 @@ from deltaloom.backends.cpu.vector.tiles import fma, full, join, split
 from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, U32, Element, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import load, prefetch, typed
 
-PREFETCH_BYTES = 1536  # Covers the latency of memory at one stream's bandwidth. Tuned on Zen 3.
 FLOAT_STEPS = 4  # Columns in one turn of the float loop.
 
 
@@ -58,7 +57,7 @@ def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -
     panels, isa, coding = tiling.panels, tiling.panels.isa, tiling.panels.coding
     if not panels.unpacked:
         share = -(-panels.record_bytes // panels.spans)
-        prefetch(record, span * share + PREFETCH_BYTES, share)
+        prefetch(record, span * share + isa.streaming.prefetch_bytes, share)
     else:
         for row in range(tiling.rows):
             prefetch(x[row + tiling.rows], span * (panels.activations.block_bytes // panels.spans))
@@ -103,7 +102,7 @@ def float_product(tiling: FloatTiling, sums: Tile, x: View, panel: View, depth: 
 
 @inline
 def _add_columns(tiling: FloatTiling, sums: Tile, x: View, panel: View, count: int) -> Tile:
-    prefetch(panel, 8 * PREFETCH_BYTES // panel.element.bits, count * tiling.lanes)
+    prefetch(panel, 8 * tiling.prefetch_bytes // panel.element.bits, count * tiling.lanes)
     for column in range(count):
         sums = fma(load(x, column, 1, tiling.rows), load(panel, column * tiling.lanes, tiling.lanes).to(F32), sums)
     return sums

@@ -4,12 +4,15 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 from deltaloom import LLM, CheckpointError, OptionError
-from deltaloom.engine.drafting import speculator
+from deltaloom.engine import engine
+from deltaloom.engine.drafting import shortlist, speculator
 from deltaloom.engine.drafting.lookup import Copy
 from deltaloom.formats.locate import locate
 from tests.formats.files import read_whole_gguf, write_gguf
@@ -109,7 +112,7 @@ def test_sampling_with_drafts_follows_the_models_distribution(load):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_scripted_drafter_in_a_crowded_engine_changes_no_logit(load, same_logits, monkeypatch, seed):
-    """Long prompts join running verifies, and pages run out."""
+    """Long prompts join running verifies."""
     rng, plain = random.Random(seed), load(draft="off", snapshots=0)
     stem = rng.choices(range(700), k=150)
     prompts = [stem[: rng.randint(1, 150)] + rng.choices(range(700), k=rng.randint(1, 60)) for _ in range(8)]
@@ -126,6 +129,63 @@ def test_a_scripted_drafter_in_a_crowded_engine_changes_no_logit(load, same_logi
         replies = list(pool.map(lambda prompt: llm.generate(prompt, **settings), prompts))
     assert [prompt + reply.token_ids for prompt, reply in zip(prompts, replies, strict=True)] == scripts
     assert sum(reply.usage.accepted_tokens for reply in replies) > 50
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_is_cancelled_or_set_aside_with_rows_pending_is_cached_whole(load, same_logits, monkeypatch, seed):
+    rng, plain, endings = random.Random(seed), load(draft="off", snapshots=0), SimpleQueue()
+    with monkeypatch.context() as patch:
+        lanes_of = engine.Lanes
+        patch.setattr(engine, "Lanes", lambda capacity, *rest: lanes_of(replace(capacity, pages=5), *rest))
+        llm = load(context=192, draft=4, snapshots=20)
+    stem, settings = llm.chat_tokens(STORY, think=False), {"max_tokens": 90, "temperature": 0.8, "ignore_eos": True}
+
+    def start(index, cancel_after):
+        call, pieces = llm.prepare(stem, seed=index, **settings), []
+
+        def on_event(piece):
+            pieces.append(piece)
+            if isinstance(piece, Exception) or piece.reply:
+                endings.put((index, piece))
+            elif len(pieces) == cancel_after:
+                call.cancel()
+
+        call.start(on_event)
+
+    def check(count):
+        for index, piece in [endings.get(timeout=60) for _ in range(count)]:
+            tokens = piece.reply.token_ids
+            assert tokens == plain.generate(stem, seed=index, **settings).token_ids[: len(tokens)]
+            after, expected = (each.generate(stem + tokens, max_tokens=1, temperature=0) for each in (llm, plain))
+            assert after.token_ids == expected.token_ids
+        return after.usage.cached_tokens - len(stem + tokens)
+
+    start(0, rng.randint(5, 40))
+    assert check(1) == -1
+    for index in range(1, 7):  # Four sequences of two pages each, in five pages.
+        start(index, rng.randint(50, 150))
+    check(6)
+
+
+def test_a_short_shortlist_lowers_acceptance_until_it_has_learnt_and_changes_no_text(load, monkeypatch):
+    def ask(llm):
+        return llm.chat(STORY, think=False, temperature=0, max_tokens=60)
+
+    whole = ask(load(draft=1, drafter="mtp"))
+    monkeypatch.setattr(shortlist, "LEAST_TOKENS", 1)
+    llm = load(draft=1, drafter="mtp")
+    first, *_, last = replies = [ask(llm) for _ in range(4)]
+    assert all(reply.token_ids == whole.token_ids for reply in replies)
+    assert first.usage.accepted_tokens < 0.9 * whole.usage.accepted_tokens <= last.usage.accepted_tokens
+
+
+def test_a_draft_that_leads_a_grammar_to_a_dead_end_fails_nothing(load):
+    endless = {"$ref": "#/$defs/endless"}
+    schema = {"$defs": {"endless": endless}, "type": "object", "properties": {"a": endless, "b": {"type": "null"}}}
+    plain, llm = load(draft="off"), load(draft=8, drafter="lookup")
+    bias = {plain.tokenize("b")[0]: 100, plain.tokenize('"')[0]: 50}
+    settings = {"json_schema": schema, "temperature": 0, "logit_bias": bias, "max_tokens": 20}
+    assert llm.generate('{"a":1} {"a":1} ', **settings).text == plain.generate('{"a":1} {"a":1} ', **settings).text
 
 
 def test_drafts_stop_at_the_end_of_the_context(load):

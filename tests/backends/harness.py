@@ -78,7 +78,7 @@ class Net:
         self._tensors: dict[str, Tensor] = {}
         self._inputs: Results = {}
         self._states: Results = {}
-        self._builder = Builder(self.capacity.sizes() | {"one": 1, "vocab": vocab}, self._tensors, {})
+        self._builder = Builder(self.capacity.sizes() | {"vocab": vocab}, self._tensors, {})
         self._exposed, self._steps = exposed, 0
 
     def __call__(self, kernel: KernelSpec, output: str | None = None, **arguments: Any) -> Buffer:

@@ -134,3 +134,17 @@ def test_drafting_adds_the_heads_kv_and_rows_of_logits(fitted):
     off, auto, fixed = (fitted(slots=8, draft=draft) for draft in ("off", "auto", 4))
     assert auto.memory.parts["kv"] == 2 * off.memory.parts["kv"]  # The toy has one attention layer of its own.
     assert [each.capacity.outputs for each in (off, auto, fixed)] == [8, 16, 40]
+
+
+def test_default_drafting_gives_way_to_a_small_context_and_a_few_snapshots(fitted):
+    wanted = {"context": SMALL_CONTEXT, "slots": 1, "snapshots": FEW_SNAPSHOTS}
+    for options in {"draft": "auto"}, {"draft": "auto", "drafter": "lookup"}, {"draft": "off"}:
+        ample = fitted(**wanted, **options)
+        needed = ample.memory.total_bytes - ample.memory.parts["kv"] // ample.capacity.pages * 31
+        capacity = fitted(memory=needed, draft=None).capacity
+        assert (capacity.depth, capacity.shortlist) == (ample.capacity.depth, ample.capacity.shortlist)
+        assert (capacity.context, capacity.snapshots) == (SMALL_CONTEXT, FEW_SNAPSHOTS)
+
+
+def test_a_depth_that_does_not_fit_is_refused_with_the_way_out(fitted, floor):
+    assert {"draft": "off"} in offers(fitted, memory=floor, draft=16)

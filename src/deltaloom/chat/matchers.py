@@ -1,6 +1,7 @@
 """Compiles grammars with llguidance, over our own tokenizer."""
 
 import re
+from array import array
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -24,6 +25,7 @@ class Matcher:
     def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
         self._words = -(-tokenizer.vocab_size // 32)
         self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        self._start, self._tokens = self._matcher.deep_copy(), array("i")
         self.mask()  # Some faults show only here.
 
     def mask(self) -> NDArray[np.int32]:
@@ -34,15 +36,19 @@ class Matcher:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
+        self._tokens.append(token)
 
     def rollback(self, count: int) -> None:
         self._matcher.rollback(count)
+        del self._tokens[len(self._tokens) - count :]
         self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = _NOISE.sub("", self._matcher.get_error())[:_LONGEST_ERROR]
             reason = "no text fits it" if reason == "NoExtensionBias" else reason
+            self._matcher = self._start.deep_copy()  # The library's errors are for good, and this may be a draft's.
+            self._matcher.consume_tokens(self._tokens.tolist())
             raise RequestError(f"the schema or regex cannot be enforced: {reason}")
 
 

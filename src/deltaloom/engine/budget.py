@@ -21,7 +21,8 @@ PARSED_TOKEN_BYTES = 420
 SHORTLIST_TOKEN_BYTES = 24  # For each token of the vocabulary: its score, and the room to rank it.
 REQUEST_BYTES = 256 << 10  # A running request's thread and objects.
 HELD_TOKEN_BYTES = 96  # A token of a request: in the tokenizer, then in lists and in the prefix cache.
-PENALISED_TOKEN_BYTES = 128  # A distinct token of a request, in its sampler.
+PENALISED_TOKEN_BYTES = 128  # A distinct token of a request, while its sampler is made.
+EDIT_BYTES = 12  # The same, in the draw of each row that gets an output.
 DISK_BYTES = 12 << 20  # The pieces that the cache folder's threads hash, read and write. A toy model has fewer.
 
 SERVER_BYTES = 26 << 20  # FastAPI, uvicorn, Jinja and llguidance.
@@ -66,10 +67,11 @@ def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, g
     """`gguf` says where the tokenizer comes from."""
     vocab, context = sizes["vocab"], sizes["context"]
     request = REQUEST_BYTES + HELD_TOKEN_BYTES * context + PENALISED_TOKEN_BYTES * min(context, vocab)
+    draw = EDIT_BYTES * min(context, vocab) + vocab // 8
     allowances = Counter(
         interpreter=INTERPRETER_BYTES + SERVER_BYTES,
         tokenizer=vocab * (GGUF_TOKEN_BYTES if gguf else JSON_TOKEN_BYTES),
-        requests=request * sizes["sequences"],
+        requests=request * sizes["sequences"] + draw * sizes["outputs"],
         server=QUEUE_BYTES + READING_BYTES + READING_TOKEN_BYTES * context,
         grammars=vocab * GRAMMAR_TOKEN_BYTES,
     )

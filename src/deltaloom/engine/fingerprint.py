@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from deltaloom.engine.ports import state_ports
 from deltaloom.formats.spec import ModelSpec
@@ -19,14 +19,14 @@ MOST_THREADS = 8
 
 
 def fingerprint(spec: ModelSpec, tensors: Mapping[str, Tensor], plan: Plan, numerics: str) -> str:
-    """The SHA-256, in hex, of the spec, all weights, the unfused plan's steps and state, and `numerics`."""
+    """The SHA-256, in hex, of the spec, the unfused plan's weights, steps and state, and `numerics`."""
 
     def bindings(step: Step) -> dict[str, str]:
         return {port: name for port, name in step.bindings.items() if plan.buffers[name].role is not Role.STASH}
 
-    ordered = sorted(tensors.items())
+    ordered = sorted((name, tensors[name]) for name, buffer in plan.used.items() if buffer.role is Role.WEIGHT)
     description = {
-        "spec": asdict(spec),
+        "spec": asdict(replace(spec, mtp=plan.conditions["mtp"])),
         "tensors": [(name, tensor.dtype.name, tensor.shape) for name, tensor in ordered],
         "ports": [port.to_json() for port in state_ports(plan)],
         "steps": [(step.kernel.name, bindings(step), {**step.params}) for step in plan.steps],

@@ -85,15 +85,21 @@ class Lanes:
             self._snapshot(lane, LIKELY)
         return True
 
-    def grow(self, lane: Lane, drafts: int = 0) -> bool:
-        """Gives the lane pages for all its tokens and drafts, or returns False if the running lanes hold them all."""
-        needed = pages_for(len(lane.tokens) + drafts) - len(lane.pages)
+    def grow(self, lane: Lane) -> bool:
+        """Gives the lane pages for all its tokens, or returns False if the running lanes hold them all."""
+        needed = pages_for(len(lane.tokens)) - len(lane.pages)
         if needed > self.pages.free:
             self.cache.free_pages(needed, self._in_use())
         if needed > self.pages.free:
             return False
         lane.pages += (self.pages.take() for _ in range(needed))
         return True
+
+    def reserve(self, lane: Lane, drafts: int) -> int:
+        """How many drafts the lane has pages for. A guess may take a free page, but none from the cache."""
+        if pages_for(len(lane.tokens) + drafts) > len(lane.pages) and self.pages.free:
+            lane.pages.append(self.pages.take())
+        return len(lane.pages) * PAGE_TOKENS - len(lane.tokens)
 
     def advance(self, lane: Lane, rows: int) -> None:
         lane.computed += rows

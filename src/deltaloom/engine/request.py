@@ -17,7 +17,10 @@ Reason = Literal["stop", "length", "cancelled"]
 
 
 class Guide(Protocol):
-    """Limits the tokens that a request may produce. It advances over drafts too, and takes back the wrong ones."""
+    """Limits the tokens that a request may produce. It advances over drafts too, and takes back the wrong ones.
+
+    At a dead end it raises `RequestError`, and stays as it was.
+    """
 
     def mask(self) -> NDArray[np.int32] | None:
         """A bit for each token that may come next, 32 to a word, or None for all. Later calls leave it as it is."""

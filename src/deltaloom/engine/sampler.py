@@ -9,6 +9,7 @@ import numpy as np
 
 from deltaloom.backends.step import Draw, Edits
 from deltaloom.engine.request import Guide
+from deltaloom.errors import RequestError
 from deltaloom.options import SamplingOptions
 
 # Below this, a temperature or top-p leaves only the best token, and dividing by it could overflow float32.
@@ -53,12 +54,15 @@ class Sampler:
         self.drafts: list[int] = []
 
     def propose(self, token: int) -> bool:
-        """Adds a draft, unless the guide would never let it be sampled."""
+        """Adds a draft, unless the guide forbids it or cannot go on from it. A guess never fails a request."""
         mask = self.draws[-1].mask
         if mask is not None and not mask[token // 32] >> token % 32 & 1:
             return False
+        try:
+            self.draws.append(self._after(self.draws[-1], token))
+        except RequestError:
+            return False
         self.drafts.append(token)
-        self.draws.append(self._after(self.draws[-1], token))
         return True
 
     def accept(self, drafts: int, token: int) -> None:
@@ -72,7 +76,11 @@ class Sampler:
     def _after(self, draw: Draw, token: int) -> Draw:
         if self._guide:
             self._guide.advance(token)
-            draw = replace(draw, mask=self._guide.mask())
+            try:
+                draw = replace(draw, mask=self._guide.mask())
+            except RequestError:
+                self._guide.rollback(1)
+                raise
         if self._penalised:
             self._counts[token] += 1
             bias = self._bias.get(token, 0.0) - self._presence - self._frequency * self._counts[token]

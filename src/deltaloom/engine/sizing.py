@@ -29,6 +29,7 @@ SNAPSHOTS_A_SLOT, SPARE_SNAPSHOTS = 4, 28  # The spare ones serve edits, and con
 SNAPSHOT_SHARE = 1 / 3  # Of what is left after the slots and a small context, for default snapshots.
 LEAST_OUTPUTS = 8  # Rows of logits in a step. Each takes 16 bytes for every token of the vocabulary.
 AUTO_DEPTH = 7
+_LESS_DRAFTING: tuple[EngineOptions, ...] = {"drafter": "lookup"}, {"draft": "off"}
 
 
 @dataclass(frozen=True)
@@ -60,23 +61,33 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, 
     if wanted.context and wanted.context > spec.max_context:
         raise OptionError(f"a context of {wanted.context} is more than the model's maximum of {spec.max_context}")
     device, threads = choose_device(options.get("device") or "auto"), options.get("threads") or usable_cores()
-    drafting, with_drafts = _drafting(spec, options)
-    plan = build_plan(spec, tensors, with_drafts(full_capacity(PAGE_TOKENS, 1)), kv=options.get("kv") or "f16")
-    footprint = footprint_of(device, plan, threads)
+    free = free_memory() if available is None else available
 
-    @cache
-    def memory_at(capacity: Capacity) -> MemoryPlan:
-        return plan_memory(footprint, {**plan.sizes, **with_drafts(capacity).sizes()}, options, gguf=from_gguf(tensors))
+    def fitter_for(changes: EngineOptions) -> _Fitter:
+        drafting, with_drafts = _drafting(spec, options | changes)
+        plan = build_plan(spec, tensors, with_drafts(full_capacity(PAGE_TOKENS, 1)), kv=options.get("kv") or "f16")
+        footprint = footprint_of(device, plan, threads)
 
-    if available is None:  # The figure includes the interpreter, which has taken its share already.
-        available = free_memory() + min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)
-    budget = int(options.get("memory") or 0)
-    target, limit = (budget, budget) if 0 < budget <= available else (int(available * SAFE_SHARE), available)
-    fitter = _Fitter(memory_at, spec.max_context, target, limit)
+        @cache
+        def memory_at(capacity: Capacity) -> MemoryPlan:
+            sizes = {**plan.sizes, **with_drafts(capacity).sizes()}
+            return plan_memory(footprint, sizes, options, gguf=from_gguf(tensors))
+
+        usable, budget = free, int(options.get("memory") or 0)
+        if available is None:  # The figure includes the interpreter, which has taken its share already.
+            usable += min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)
+        target, limit = (budget, budget) if 0 < budget <= usable else (int(usable * SAFE_SHARE), usable)
+        return _Fitter(plan, drafting, with_drafts, memory_at, spec.max_context, target, limit, usable)
+
+    fitter = fitter_for({})
+    if (options.get("draft") or "auto") == (options.get("drafter") or "auto") == "auto":
+        for less in _LESS_DRAFTING:  # Drafting gives way to a small context and a working prefix cache.
+            fitter = fitter if fitter.is_ample(wanted) else fitter_for(less)
     if not fitter.allows(wanted):
-        raise OptionError(fitter.refusal(wanted, available))
-    capacity = with_drafts(fitter.choose(wanted))
-    return Fit(plan.resized(capacity.sizes()), capacity, device, threads, memory_at(capacity), limit, drafting)
+        raise OptionError(fitter.refusal(wanted, fits_undrafted=fitter_for({"draft": "off"}).allows(wanted)))
+    capacity = fitter.with_drafts(fitter.choose(wanted))
+    plan, memory = fitter.plan.resized(capacity.sizes()), fitter.memory_at(capacity)
+    return Fit(plan, capacity, device, threads, memory, fitter.limit, fitter.drafting)
 
 
 def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callable[[Capacity], Capacity]]:
@@ -109,10 +120,20 @@ class _Wanted:
 class _Fitter:
     """Choices aim at `target` bytes. What is given may take up to `limit`."""
 
+    plan: Plan
+    drafting: Drafting
+    with_drafts: Callable[[Capacity], Capacity]
     memory_at: Callable[[Capacity], MemoryPlan]
     max_context: int
     target: int
     limit: int
+    available: int
+
+    def is_ample(self, wanted: _Wanted) -> bool:
+        context = wanted.context or min(SMALL_CONTEXT, self.max_context)
+        return self.allows(
+            _Wanted(context, wanted.slots, FEW_SNAPSHOTS if wanted.snapshots is None else wanted.snapshots)
+        )
 
     def allows(self, wanted: _Wanted) -> bool:
         return self._total(self._least(wanted)) <= self.limit
@@ -126,14 +147,15 @@ class _Fitter:
         pages = self._most(least.pages, most, self.target, lambda pages: replace(least, pages=pages))
         return replace(least, pages=pages)
 
-    def refusal(self, wanted: _Wanted, available: int) -> str:
+    def refusal(self, wanted: _Wanted, *, fits_undrafted: bool) -> str:
         least = self._least(wanted)
         needed = self._total(least)
         given = [f"--{name} {value}" for name, value in vars(wanted).items() if value]
         limit = size_text(self.limit, up=False)
         problem = f"the model needs {size_text(needed)} of memory{' with ' * bool(given)}{' '.join(given)}, but "
-        problem += f"--memory allows {limit}" if self.limit < available else f"this machine has {limit} free"
-        remedies = self._remedies(wanted) + [f"--memory {size_text(needed)}"] * (needed < available)
+        problem += f"--memory allows {limit}" if self.limit < self.available else f"this machine has {limit} free"
+        remedies = self._remedies(wanted) + ["--draft off"] * fits_undrafted
+        remedies += [f"--memory {size_text(needed)}"] * (needed < self.available)
         if not remedies:
             return f"{problem}; use a smaller model, or a smaller quantisation of it"
         return f"{problem}; it would fit with {', or with '.join(remedies)}"

@@ -12,7 +12,7 @@ from deltaloom.engine.job import Job
 from deltaloom.engine.lanes import Lanes
 from deltaloom.engine.scheduler import Share
 from deltaloom.engine.stashes import Stashes
-from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
+from deltaloom.plan.inputs import Capacity
 
 
 class Stepper:
@@ -47,9 +47,7 @@ class Stepper:
 
     def _room(self, job: Job) -> int:
         lane, room = job.lane, min(job.room, self._capacity.depth)
-        if room and not self._lanes.grow(lane, room):
-            return len(lane.pages) * PAGE_TOKENS - len(lane.tokens)
-        return room
+        return room and min(room, self._lanes.reserve(lane, room))
 
     def _spare_rows(self, shares: Mapping[Job, Share]) -> int:
         rows, outputs = (sum(column) for column in zip(*((s.rows, s.outputs) for s in shares.values()), strict=True))

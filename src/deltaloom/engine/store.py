@@ -37,7 +37,8 @@ class StateStore:
     """Any thread may use it, on slots and pages that no step is writing.
 
     A port's valid data is its boundary value, or the rows of its prefix before the place's length. A paged boundary
-    value is the row of the last token. Whatever reads a slot flushes its pending rows first.
+    value is the row of the last token. Reading or copying a running slot, which only the engine's thread may do,
+    flushes its pending rows first.
     """
 
     def __init__(self, program: Program, plan: Plan) -> None:

@@ -9,7 +9,7 @@ from deltaloom.options import Kv
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Buffer, Dim
 from deltaloom.plan.builder import Builder, Stash, State, Weight
-from deltaloom.plan.inputs import OUTPUTS, PAGE, PAGES, PAIR, SLOTS, STASH_ROWS, STASHES, VOCAB, Capacity
+from deltaloom.plan.inputs import ONE, OUTPUTS, PAGE, PAGES, SLOTS, STASH_ROWS, STASHES, VOCAB, Capacity
 from deltaloom.plan.plan import Plan
 
 HIDDEN, INTERMEDIATE = Dim("hidden"), Dim("intermediate")
@@ -56,7 +56,7 @@ def build_plan(spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacit
 
 def _mtp_head(net: Builder, spec: ModelSpec, hidden: Buffer, angles: Buffer, head: Weight, kv: Kv) -> None:
     """One more attention layer. Its row t reads token t and the hidden row before it, and guesses token t + 1."""
-    window, stash = State("last_hidden", (SLOTS, PAIR // 2, HIDDEN)), _stash("hidden_stash", HIDDEN)
+    window, stash = State("last_hidden", (SLOTS, ONE, HIDDEN)), _stash("hidden_stash", HIDDEN)
     guesses = Stash("guesses", (OUTPUTS, HIDDEN))
 
     def own(weight: Weight) -> Weight:

@@ -21,7 +21,7 @@ SLOTS = Dim("slots")
 PAGES = Dim("pages")
 PAGE = Dim("page_tokens")
 VOCAB = Dim("vocab")
-PAIR = Dim("pair")
+ONE, PAIR = Dim("one"), Dim("pair")
 STASHES, STASH_ROWS = Dim("stashes"), Dim("stash_rows")
 SHORTLIST = Dim("shortlist")
 
@@ -54,6 +54,7 @@ class Capacity:
             "sequence_pages": -(-self.context // PAGE_TOKENS),
             "stashes": self.slots,
             "stash_rows": self.depth and self.depth + 1 + LAZY_ROWS,
+            "one": 1,
             "pair": 2,
             "carries": TENTATIVE + 1,
             "draw_counts": MASKED + 1,

@@ -38,4 +38,4 @@ def test_a_prompts_tokens_are_listed_at_once_and_the_last_ones_if_there_are_too_
     shortlist.notice([5, 20_000, 20_000, 23_999])
     assert {5, 20_000, 23_999} <= set(shortlist.tokens)
     shortlist.notice(range(10_000, 20_000))
-    assert set(range(19_800, 20_000)) | set(range(COMMON)) <= set(shortlist.tokens)
+    assert set(range(19_900, 20_000)) | set(range(COMMON)) <= set(shortlist.tokens)

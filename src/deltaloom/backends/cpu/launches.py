@@ -85,6 +85,8 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
         case "causal_conv" | "delay":
             return Launch(variant("windows.slide"), n["sequences"], 4 * n["history"] * n["channels"])
         case "delta_rule" | "gated_delta_net":
+            if n.get("stash_rows", 0) > RUN_TOKENS:
+                raise PlanError(f"the CPU back end verifies at most {RUN_TOKENS} rows of a sequence at once")
             row, spare = 2 * n["key_dim"] + n["value_dim"] + 2, STRIP * n["key_dim"]
             scratch_bytes = 4 * ((RUN_TOKENS + n.get("history", 0) + 1) * row + spare)
             return Launch(variant(f"gdn.{kernel}"), n["sequences"] * n["key_heads"], scratch_bytes)

@@ -16,17 +16,21 @@ class HeadDrafter:
         self.shortlist = Shortlist(program.plan.sizes["vocab"], program.plan.sizes["shortlist"])
         self._program, self._stashes = program, stashes
 
-    def draft(self, depths: Mapping[Job, int], propose: Callable[[Job, int], bool]) -> int:
-        """Guesses a token for all jobs at once, until each has its depth or refuses one. Returns the number of runs."""
+    def draft(self, depths: Mapping[Job, int], propose: Callable[[Job, int], bool]) -> dict[Job, list[int]]:
+        """Guesses a token for all jobs at once, until each has its depth or refuses one. Returns all the guesses."""
         if self.shortlist.changed:
             write_shortlist(self._program, self.shortlist.tokens)
             self.shortlist.changed = False
-        guesses, runs = dict.fromkeys(depths, -1), 0
-        while guesses:
-            batch = [self._chunk(job, guess) for job, guess in guesses.items()]
-            tokens, runs = run_step(self._program, batch, "draft").tokens, runs + 1
-            guesses = {job: row for row, job in enumerate(guesses) if propose(job, tokens[row]) and runs < depths[job]}
-        return runs
+        guesses: dict[Job, list[int]] = {job: [] for job in depths}
+        last_rows = dict.fromkeys(depths, -1)
+        while last_rows:
+            outputs = run_step(self._program, [self._chunk(job, row) for job, row in last_rows.items()], "draft")
+            for row, job in enumerate(list(last_rows)):
+                guesses[job].append(outputs.tokens[row])
+                last_rows[job] = row
+                if not propose(job, outputs.tokens[row]) or len(guesses[job]) == depths[job]:
+                    del last_rows[job]
+        return guesses
 
     def _chunk(self, job: Job, guess: int) -> Chunk:
         """The head draws with the very noise, penalties and mask that the model will, and so agrees more often."""

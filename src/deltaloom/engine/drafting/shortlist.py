@@ -4,7 +4,7 @@ The list starts with the lowest ids, which suits English and code. A token that 
 The rest is learnt from the model's own logits: each row shows which of all tokens suit the text at hand.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +50,7 @@ class Shortlist:
             self._next_recent = (self._next_recent + 1) % len(ring)
             self.changed = True
 
-    def learn(self, sampled: Sequence[int], logits: NDArray[np.float32]) -> None:
+    def learn(self, sampled: Sequence[int], logits: Iterable[NDArray[np.float32]]) -> None:
         """Takes in tokens that the model has sampled, and any rows of logits that there is time for."""
         for token in sampled:
             self._rivals_lead += int(self._rivals[token]) - int(self._learnt[token])

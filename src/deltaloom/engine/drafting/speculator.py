@@ -64,15 +64,17 @@ class Speculator:
         for job, offer, depth in zip(rooms, offers, depths, strict=True):
             if offer.from_head and depth:
                 guessing[job] = depth
-            else:
-                all(propose(job, token) for token in self._histories[job].copy.tokens[:depth])
+                continue
+            for token in self._histories[job].copy.tokens[:depth]:
+                if not propose(job, token):
+                    break
         self._pass_seconds = None
         if self._head and guessing:
             began = perf_counter()
-            runs = self._head.draft(guessing, propose)
-            self._pass_seconds = (perf_counter() - began) / runs
-            for job in guessing:
-                self._histories[job].guessed = list(job.sampler.drafts)
+            guesses = self._head.draft(guessing, propose)
+            self._pass_seconds = (perf_counter() - began) / max(map(len, guesses.values()))
+            for job, guessed in guesses.items():
+                self._histories[job].guessed = guessed
 
     def learn(self, results: Mapping[Job, Outputs]) -> None:
         """Takes in the outputs that the jobs of the last `draft` have kept."""
@@ -81,7 +83,7 @@ class Speculator:
             history.head.record(count(), history.guessed, outputs.tokens)
             history.lookup.record(history.copy_kinds(), history.copy.tokens, outputs.tokens)
             if self._head:  # One job's logits are as many as a step has time for.
-                self._head.shortlist.learn(outputs.tokens, outputs.logits[: None if index == 0 else 0])
+                self._head.shortlist.learn(outputs.tokens, () if index else outputs.logits)
 
     def time(self, sequences: int, drafts: int, seconds: float) -> None:
         """Notes how long a step took in which every sequence decoded."""

@@ -10,13 +10,13 @@ from hashlib import blake2b
 from itertools import pairwise
 from typing import Any
 
+from deltaloom.engine.budget import text_bytes
 from deltaloom.errors import ContextError
 from deltaloom.formats.tokenizer import Tokenizer
 
 KEPT_CONTEXTS = 8  # The ids that are remembered, in full contexts. Each takes 4 bytes.
 _ENTRY_TOKENS = 64  # What it takes to remember a turn at all, in ids.
 
-_SURE_BYTES, _SURE_BYTES_PER_TOKEN = 1 << 20, 8
 _SLICE = 1 << 14
 
 
@@ -76,7 +76,7 @@ class TurnTokenizer:
 
 def refuse_far_too_long(text: str, tokenizer: Tokenizer, context: int) -> None:
     """Spares the time and memory to tokenise all of a huge text, once its first slices have overfilled the context."""
-    if len(text.encode(errors="surrogatepass")) <= _SURE_BYTES + _SURE_BYTES_PER_TOKEN * context:
+    if len(text.encode(errors="surrogatepass")) <= text_bytes(context):
         return
     count = 0
     for end in range(_SLICE, len(text), _SLICE):

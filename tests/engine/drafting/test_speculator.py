@@ -13,7 +13,7 @@ PASS = 0.08
 
 
 def memory_bound(rows):
-    return 1 + 0.04 * (rows - 1) + 0.5 * (rows > 4)
+    return 1 + 0.04 * (rows - 1) + 0.2 * (rows > 4)
 
 
 def compute_bound(rows):
@@ -27,7 +27,7 @@ def speedup(step_cost, chances, sequences=1, depth=None):
     for step, chance in enumerate(chances):
         offers = [Offer(each.prospects(range(depth or 7)), from_head=True) for each in odds]
         depths = choose_depths(offers, 8, None if depth else costs)
-        cost, pace = step_cost(sequences + sum(depths)), (1 + step / 200) * rng.uniform(0.97, 1.03)
+        cost, pace = step_cost(sequences + sum(depths)), (1 + step / 200) * rng.uniform(0.9, 1.1)
         costs.record(sum(depths), cost * pace, PASS * pace if any(depths) else None)
         spent += cost + PASS * max(depths)
         for each, drafts in zip(odds, depths, strict=True):
@@ -53,6 +53,10 @@ def test_it_drafts_again_when_drafts_get_better():
 
 def test_a_full_batch_backs_off():
     assert speedup(compute_bound, [0.75] * 300, sequences=8) > 0.98
+
+
+def test_a_batch_drafts_where_rows_turn_out_to_be_cheap():
+    assert speedup(lambda rows: 1 + rows / 100, [0.75] * 300, sequences=8) > 1.4
 
 
 def test_rows_go_to_the_likeliest_drafts():

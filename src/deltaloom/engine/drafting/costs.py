@@ -1,57 +1,42 @@
 """What drafts cost on this machine, in plain steps of the same sequences.
 
-A machine's speed drifts, and a step's time grows with the context. So a step counts only beside a plain one just
-before it, and old ratios are forgotten.
+A machine's speed drifts, and a step's time grows with the context. So a step counts only beside the one just before
+it, and only if the two differ in their number of drafts.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from statistics import median
 
-ROW_COST = 0.1  # Until measured: a further row, beside a step of one.
-PASS_COST = 0.08  # Until measured: a run of the MTP head.
-ENOUGH, KEPT = 3, 7  # Ratios, of which the median counts.
-FRESH_STEPS = 12  # How long a plain step serves as the measure.
-RENEWAL_STEPS = 96
+ROW_COST = 0.08  # Until measured: a further row.
+PASS_COST = 0.1  # Until measured: a run of the MTP head.
+FIRST_TRIAL, TRIAL_STEPS = 4, 128  # Trials come at doubling intervals, and then at this one.
 
 
 class Costs:
-    """For one number of sequences."""
+    """For one number of sequences. Each figure is a median, since a step now and then is far slower than the rest."""
 
     def __init__(self, sequences: int) -> None:
-        self._row_cost = ROW_COST / (1 + ROW_COST * (sequences - 1))
-        self._ratios: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT))
-        self._passes: deque[float] = deque(maxlen=KEPT)
-        self._plain_seconds = 0.0
-        self._plain_age = RENEWAL_STEPS
-        self._steps = 0
-        self._known: dict[int, float] = {}
-
-    def verify(self, drafts: int) -> float:
-        """A step with that many drafts. The nearest count that is measured gives the cost of a row."""
-        if not self._known:
-            return 1 + self._row_cost * drafts
-        nearest = min(self._known, key=lambda known: abs(known - drafts))
-        return 1 + (self._known[nearest] - 1) * drafts / nearest
+        self.row, self.head_pass = min(ROW_COST, 1 / sequences), PASS_COST
+        self._rows, self._passes = deque([self.row] * 4, maxlen=64), deque([self.head_pass] * 2, maxlen=15)
+        self._last: tuple[int, float] | None = None
+        self._steps, self._next_trial = 0, FIRST_TRIAL
 
     @property
-    def head_pass(self) -> float:
-        return median(self._passes) if len(self._passes) >= ENOUGH else PASS_COST
+    def wants_trial(self) -> bool:
+        """Whether the next step should draft if it would not, and not if it would, to give a new measure."""
+        return self._steps == self._next_trial
 
-    def wants_plain_step(self, drafts: int) -> bool:
-        """Whether it needs a new measure before a step with that many drafts."""
-        return self._plain_age >= (RENEWAL_STEPS if drafts in self._known else FRESH_STEPS)
+    def verify(self, drafts: int) -> float:
+        return 1 + self.row * drafts
 
     def record(self, drafts: int, seconds: float, pass_seconds: float | None) -> None:
         """`seconds` is the step's own time, and `pass_seconds` that of each run of the head before it."""
-        self._steps += 1
-        self._plain_age = self._plain_age + 1 if drafts else 0
-        if not drafts:
-            self._plain_seconds = seconds
-        elif self._plain_age <= FRESH_STEPS:
-            self._ratios[drafts].append(max(seconds / self._plain_seconds, 1))
-            if pass_seconds is not None:
-                self._passes.append(pass_seconds / self._plain_seconds)
-        if not self._steps % RENEWAL_STEPS:  # So a count that noise made look dear is tried again.
-            for ratios in filter(None, (*self._ratios.values(), self._passes)):
-                ratios.popleft()
-        self._known = {count: median(ratios) for count, ratios in self._ratios.items() if len(ratios) >= ENOUGH}
+        if self._last and self._last[0] != drafts:
+            (fewer, shorter), (more, longer) = sorted([self._last, (drafts, seconds)])
+            self._rows += [self.verify(fewer) * (longer / shorter - 1) / (more - fewer)] * (more - fewer)
+            self.row = max(median(self._rows), 0)
+        if pass_seconds is not None:
+            self._passes.append(self.verify(drafts) * pass_seconds / seconds)
+            self.head_pass = median(self._passes)
+        self._next_trial += min(self._steps, TRIAL_STEPS) * self.wants_trial
+        self._last, self._steps = (drafts, seconds), self._steps + 1

@@ -106,13 +106,16 @@ def choose_depths(offers: Sequence[Offer], spare_rows: int, costs: Costs | None)
     """Gives rows to the likeliest drafts first: all that fit or, with `costs`, as many as pay best."""
     drafts = [(chance, at, index) for index, offer in enumerate(offers) for at, chance in enumerate(offer.prospects, 1)]
     drafts = sorted(drafts, key=lambda draft: (-draft[0], draft[1]))[:spare_rows]
-    taken = len(drafts)
-    if costs:
-        tokens, runs, head_pass, rates = float(len(offers)), 0, costs.head_pass, [WORTHWHILE * len(offers)]
+
+    def best_count(row: float, head_pass: float) -> int:
+        tokens, runs, rates = float(len(offers)), 0, [WORTHWHILE * len(offers)]
         for chance, depth, index in drafts:
             tokens, runs = tokens + chance, max(runs, depth * offers[index].from_head)
-            rates.append(tokens / (costs.verify(len(rates)) + runs * head_pass))
-        best = rates.index(max(rates))
-        taken = 0 if costs.wants_plain_step(best) else best
+            rates.append(tokens / (1 + row * len(rates) + head_pass * runs))
+        return rates.index(max(rates))
+
+    taken = best_count(costs.row, costs.head_pass) if costs else len(drafts)
+    if costs and costs.wants_trial:
+        taken = 0 if taken else best_count(costs.row / 2, costs.head_pass)
     depths = Counter(index for _, _, index in drafts[:taken])
     return [depths[index] for index in range(len(offers))]

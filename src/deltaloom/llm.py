@@ -1,13 +1,12 @@
 """The public Python API, which the command line uses too."""
 
-import operator
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,36 +14,20 @@ from numpy.typing import NDArray
 from deltaloom.backends.load import load_program
 from deltaloom.backends.program import Progress, silent
 from deltaloom.call import Call, receive
-from deltaloom.chat.guide import Guides, is_formatted
-from deltaloom.chat.messages import Message, ToolUse
-from deltaloom.chat.parser import ReplyParser
-from deltaloom.chat.reply import Piece, Reply, ReplyReader
-from deltaloom.chat.tokens import refuse_far_too_long
+from deltaloom.chat.messages import Message
+from deltaloom.chat.reply import Piece, Reply
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
 from deltaloom.engine.fingerprint import fingerprint
 from deltaloom.engine.request import Outcome, Request, Status, check_prompt, check_tokens
 from deltaloom.engine.sizing import fit
 from deltaloom.errors import ModelError, OptionError, RequestError
-from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
-from deltaloom.options import (
-    LARGEST_BIAS,
-    ChatOptions,
-    EngineOptions,
-    GenerationOptions,
-    SamplingOptions,
-    Settings,
-    check_options,
-    describe,
-)
-
-if TYPE_CHECKING:
-    from deltaloom.chat.prompt import PromptEncoder
+from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.options import EngineOptions, GenerationOptions, Settings, check_options
+from deltaloom.preparer import Prepared, Preparer, integers, read_template
 
 Tokens = Sequence[int] | NDArray[np.integer]
 
-# For the settings that a model's files leave open. Small Qwen3.5 models ship none.
-DEFAULT_SAMPLING = SamplingOptions(temperature=0.7, top_k=20, top_p=0.95)
 DEFAULT_CACHE_SIZE = 8 << 30
 
 
@@ -66,7 +49,7 @@ class LLM:
         if not isinstance(model, str | os.PathLike):
             raise ModelError(f"a model is a path or a name, not {type(model).__name__}")
         given = cast(EngineOptions, check_options(EngineOptions, options, OptionError))
-        template = _read_template(Path(path)) if (path := given.get("chat_template")) else None
+        template = read_template(Path(path)) if (path := given.get("chat_template")) else None
         source = open_checkpoint(os.fspath(model), quant=given.get("quant"), mtp=given.get("mtp"))
         spec, tensors = source.spec, source.tensors
         fitted = fit(spec, tensors, given)
@@ -79,11 +62,8 @@ class LLM:
         self.snapshots: int = capacity.snapshots
         self.threads: int = fitted.threads
         self.memory_bytes: int = fitted.memory.total_bytes
-        self.sampling = _default_sampling(source)
-        self._template = source.chat_template if template is None else template
-        self._template_tokens = source.template_tokens
-        self._tokenizer = source.load_tokenizer()
-        self._guides = Guides(self._tokenizer, self.vocab)
+        self._preparer = Preparer(source, self.context, template)
+        self._tokenizer, self.sampling = self._preparer.tokenizer, self._preparer.sampling
         before_weights(self)
 
         program = load_program(fitted.device, plan, tensors, self.threads, progress, fitted.compiler_bytes)
@@ -103,33 +83,31 @@ class LLM:
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of a raw prompt: control tokens in it are recognised, and any BOS that the model wants is added."""
-        if not isinstance(text, str):
-            raise RequestError(f"only a string can be tokenised, not {type(text).__name__}")
-        token_ids, bos = self._tokenizer.encode(text), self._tokenizer.bos
-        return token_ids if bos is None or token_ids[:1] == [bos] else [bos, *token_ids]
+        return self._preparer.tokenize(text)
 
     def detokenize(self, token_ids: Tokens) -> str:
-        checked = _integers(token_ids)
+        checked = integers(token_ids)
         check_tokens(checked, self.vocab)
         return self._tokenizer.decode(checked)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be part of a character."""
-        (checked,) = _integers([token])
+        (checked,) = integers([token])
         check_tokens([checked], self.vocab)
         return self._tokenizer.vocabulary.token_bytes(checked)
 
     def chat_tokens(self, messages: Sequence[Message], **settings: Unpack[Settings]) -> list[int]:
         """The ids of the prompt that `chat` would use."""
-        return self._encoder.encode(messages, _checked(settings)).token_ids
+        return self._preparer.chat_tokens(messages, settings)
 
-    def check_prompt(self, prompt: str | Tokens) -> None:
-        """Raises the `RequestError` that `generate` would, for a prompt that is empty, too long or out of range."""
-        check_prompt(self._token_ids(prompt), self.context, self.vocab, room=1)
+    def check_prompt(self, prompt: str | Tokens | Sequence[Message], **settings: Unpack[Settings]) -> None:
+        """Raises the `RequestError` that `stream` would for a prompt, its template or its grammar."""
+        request, _ = self._preparer.either(prompt, settings)
+        check_prompt(request.prompt, self.context, self.vocab, room=int(request.max_tokens != 0))
 
     def logits(self, prompt: str | Tokens) -> NDArray[np.float32]:
         """The logits after each token of the prompt, of shape [tokens, vocab]."""
-        token_ids = self._token_ids(prompt)
+        token_ids = self._preparer.token_ids(prompt)
         check_prompt(token_ids, self.context, self.vocab, room=0)
         logits = np.empty((len(token_ids), self.vocab), np.float32)
         self._complete(token_ids, logits=logits)
@@ -137,7 +115,7 @@ class LLM:
 
     def checkpoint(self, prompt: str | Tokens) -> Checkpoint:
         """The model's state after a raw prompt, to save or to fork. Only what is not cached is computed."""
-        checkpoint = self._complete(self._token_ids(prompt), capture=True).checkpoint
+        checkpoint = self._complete(self._preparer.token_ids(prompt), capture=True).checkpoint
         assert checkpoint
         return checkpoint
 
@@ -145,16 +123,16 @@ class LLM:
         """`generate` for the checkpoint's tokens followed by `more`, without computing the former."""
         if not isinstance(checkpoint, Checkpoint):
             raise RequestError(f"only a Checkpoint can be forked, not {type(checkpoint).__name__}")
-        added = self._tokenizer.encode(more) if isinstance(more, str) else _integers(more)
-        return self._prepare_raw([*checkpoint.token_ids, *added], options, checkpoint).reply()
+        added = self._tokenizer.encode(more) if isinstance(more, str) else integers(more)
+        return self._call(self._preparer.raw([*checkpoint.token_ids, *added], options, checkpoint)).reply()
 
     def generate(self, prompt: str | Tokens, **options: Unpack[GenerationOptions]) -> Reply:
         """Continues a raw prompt. All of the output is text."""
-        return self._prepare_raw(self._token_ids(prompt), options).reply()
+        return self._call(self._preparer.raw(prompt, options)).reply()
 
     def chat(self, messages: Sequence[Message], **settings: Unpack[Settings]) -> Reply:
         """The assistant's next turn."""
-        return self._prepare_chat(messages, settings).reply()
+        return self._call(self._preparer.chat(messages, settings)).reply()
 
     def stream(
         self, prompt: str | Tokens | Sequence[Message], **settings: Unpack[Settings]
@@ -167,65 +145,15 @@ class LLM:
 
     def prepare(self, prompt: str | Tokens | Sequence[Message], **settings: Unpack[Settings]) -> Call:
         """Does all that can refuse a request, on this thread, and runs nothing."""
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._prepare_chat(cast(Sequence[Message], prompt), settings)
-        return self._prepare_raw(self._token_ids(prompt), settings)
+        return self._call(self._preparer.either(prompt, settings))
 
     def status(self) -> Status:
         return self._engine.status()
 
-    @cached_property
-    def _encoder(self) -> "PromptEncoder":
-        from deltaloom.chat.prompt import PromptEncoder  # Jinja is slow to import, and a raw prompt needs none.
-        from deltaloom.chat.template import ChatTemplate
-
-        if not self._template:
-            raise RequestError(f"{self.name} has no chat template; give it one, or use a raw prompt")
-        return PromptEncoder(ChatTemplate(self._template, self._template_tokens), self._tokenizer, self.context)
-
-    def _token_ids(self, prompt: str | Iterable[Any]) -> list[int]:
-        if not isinstance(prompt, str):
-            return _integers(prompt)
-        refuse_far_too_long(prompt, self._tokenizer, self.context)
-        return self.tokenize(prompt)
-
-    def _prepare_chat(self, messages: Sequence[Message], settings: Settings) -> Call:
-        given = _checked(settings)
-        prompt = self._encoder.encode(messages, given)
-        tools, formatted = prompt.tools, is_formatted(given)
-        if formatted and given.get("continue_final"):
-            raise RequestError("json_schema and regex shape a whole answer, so they cannot go with continue_final")
-        # The tools stay in the prompt, so that the cache still hits, but the model cannot start a call.
-        if given.get("tool_choice") == "none":
-            banned = dict.fromkeys(self._guides.call_token, -LARGEST_BIAS)
-            given["logit_bias"] = {**(given.get("logit_bias") or {}), **banned}
-        parser = ReplyParser(prompt.thinking, tools.schemas, several=tools.several, verbatim=formatted)
-        guide = self._guides.make(given, prompt.thinking, tools)
-        return self._call(prompt.token_ids, given, parser, guide=guide, outline=prompt.outline)
-
-    def _prepare_raw(
-        self, token_ids: list[int], settings: GenerationOptions, checkpoint: Checkpoint | None = None
-    ) -> Call:
-        given = _checked(settings)
-        if for_chat := given.keys() & describe(ChatOptions).keys():
-            raise RequestError(f"settings such as {min(for_chat)} need messages, not a raw prompt")
-        guide = self._guides.make(given, False, ToolUse())
-        return self._call(token_ids, given, None, guide=guide, checkpoint=checkpoint)
-
-    def _call(self, token_ids: list[int], given: Settings, parser: ReplyParser | None, **task: Any) -> Call:
-        sampling = self.sampling | {name: value for name, value in given.items() if name in describe(SamplingOptions)}
-        request = Request(
-            token_ids,
-            on_finish=lambda _: None,
-            max_tokens=given.get("max_tokens"),
-            sampling=cast(SamplingOptions, sampling),
-            logprobs=given.get("logprobs"),
-            score_prompt=bool(given.get("score_prompt")),
-            **task,
-        )
+    def _call(self, prepared: Prepared) -> Call:
+        request, reader = prepared
         self._engine.check(request)
-        stop_tokens = () if given.get("ignore_eos") else self._tokenizer.stop_tokens
-        return Call(request, ReplyReader(self._tokenizer, stop_tokens, given.get("stop") or (), parser), self._submit)
+        return Call(request, reader, self._submit)
 
     def _submit(self, request: Request) -> None:
         """A call holds this method, and so keeps the model from being collected."""
@@ -242,36 +170,9 @@ class LLM:
             request.cancel()
 
 
-def _checked(settings: Mapping[str, Any]) -> Settings:
-    return cast(Settings, check_options(Settings, settings, RequestError))
-
-
-def _integers(token_ids: Iterable[Any]) -> list[int]:
-    if isinstance(token_ids, bytes | bytearray):
-        raise RequestError("a prompt is text or token ids, not bytes; decode them first")
-    try:
-        return list(map(operator.index, token_ids))
-    except TypeError:
-        raise RequestError("token ids must be a list of integers") from None
-
-
 def _disk(given: EngineOptions, snapshots: int) -> tuple[Path, int] | None:
     if not (folder := given.get("cache_dir")):
         return None
     if not snapshots:
         raise OptionError("a cache folder is written from snapshots, and there are none; allow some, or more memory")
     return Path(folder).expanduser(), int(given.get("cache_size") or DEFAULT_CACHE_SIZE)
-
-
-def _default_sampling(source: ModelFiles) -> SamplingOptions:
-    try:
-        return cast(SamplingOptions, DEFAULT_SAMPLING | check_options(SamplingOptions, source.sampling, ModelError))
-    except ModelError as error:
-        raise ModelError(f"the sampling defaults in {source.name} cannot be used: {error}") from None
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text("utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise OptionError(f"cannot read the chat template {path}: {error}") from None

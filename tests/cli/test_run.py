@@ -104,3 +104,20 @@ def test_without_a_terminal_only_a_compile_is_announced_and_only_once(capsys):
             progress(task, 0, 2)
             progress(task, 1, 2)
     assert capsys.readouterr() == ("", "Compiling kernels...\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "demo", "Hi", "--json-schema", '{"type": "wizard"}'], "wizard"),
+        (["run", "demo", "Hi", "--raw", "--regex", "(a"], "unclosed group"),
+        (["run", "demo", "Hi", "--chat-template", "other.txt"], "not a chat template"),
+        (["serve", "demo", "--port", "0", "--chat-template", "broken.jinja"], "not valid Jinja"),
+    ],
+)
+def test_a_bad_grammar_or_template_is_reported_before_the_weights_load(tmp_path, arguments, message):
+    (tmp_path / "broken.jinja").write_text("{% for message in messages %}")
+    (tmp_path / "other.txt").write_text("Any text is Jinja.")
+    script = "import deltaloom.llm, deltaloom.cli.main as cli; del deltaloom.llm.load_program; cli.main()"
+    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

@@ -64,9 +64,9 @@ def run(
         defaults["snapshots"] = 0  # No later request could use them.
 
     def check(llm: "LLM") -> None:
-        text = prompt or "?"  # For a chat, this tries the template and the system message.
+        text = prompt or "?"  # For a chat, this tries the template, the system message and the grammar.
         messages = [*opening, {"role": "user", "content": text}]
-        llm.check_prompt(text if raw else llm.chat_tokens(messages, **settings))
+        llm.check_prompt(text if raw else messages, **settings)
 
     with load_model(model, defaults | engine, check) as llm:
 

@@ -1,7 +1,7 @@
 """`deltaloom serve`: the HTTP server."""
 
 from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,9 @@ from deltaloom.cli.loading import load_model
 from deltaloom.cli.terminal import note
 from deltaloom.errors import OptionError, RequestError
 from deltaloom.options import EngineOptions, size_text
+
+if TYPE_CHECKING:
+    from deltaloom.llm import LLM
 
 KEY_VARIABLE = "DELTALOOM_API_KEY"
 
@@ -57,12 +60,15 @@ def serve(
         access = Access(api_key, hosts, [origin.lower().rstrip("/") for origin in allow_origin or ()])
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("deltaloom.server").setLevel(logging.INFO)
-        with load_model(model, engine) as llm:
-            with suppress(
-                RequestError
-            ):  # A first grammar holds up every stream for a second. A template may be absent.
+        with load_model(model, engine, _try_template) as llm:
+            with suppress(RequestError):  # A model's first grammar would hold up every stream for a second.
                 llm.prepare([0], regex="a")
-                llm.chat_tokens([{"role": "user", "content": "?"}])
             sizes = f"context: {llm.context:,} tokens | slots: {llm.slots} | memory: {size_text(llm.memory_bytes)}"
             banner = f"Serving {llm.name} at {url_of(listener)} | {sizes}"
             serve_until_stopped(create_app(llm, access, keep_alive), listener, drain, lambda: note(banner))
+
+
+def _try_template(llm: "LLM") -> None:
+    """One that is not Jinja stops the start. A model with none can still serve completions."""
+    with suppress(RequestError):
+        llm.chat_tokens([{"role": "user", "content": "?"}])

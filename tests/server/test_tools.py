@@ -52,6 +52,13 @@ def test_arguments_keep_their_text_and_take_their_schemas_types(scripted, dialec
     assert said.calls == [("edit", texts | {"e": 3, "f": "soon", "g": {"x": [1]}})]
 
 
+def test_half_a_character_in_an_argument_stays_text(scripted, dialect, stream):
+    script = call("edit", a=r'["\ud83d"]') + END
+    assert dialect(scripted, stream, {"edit": takes(a="array")}).ask("?", script=script).calls == [
+        ("edit", {"a": r'["\ud83d"]'})
+    ]
+
+
 def test_text_and_two_calls_arrive_in_order_with_their_own_ids(scripted, dialect, stream):
     script = f"I will look.\n\n{call('get_weather', days=2, city='Rome')}\n{call('read_file', path='a')}{END}"
     said = dialect(scripted, stream, TOOLS).ask("?", script=script)

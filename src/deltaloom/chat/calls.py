@@ -1,7 +1,6 @@
 """Reads the body of one `<tool_call>`, in Qwen's XML or JSON form, and types its arguments by the tool's schema."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,14 +64,10 @@ def _typed(text: str, types: set[str]) -> Any:
 
 
 def _loads(text: str) -> Any:
-    """Reads JSON that can be written again, so no NaN or infinity. Raw newlines in strings are let through."""
+    """Reads JSON that can be written again, so no NaN, infinity or lone surrogate. A string may have raw newlines."""
     try:
-        return json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite)
+        value = json.loads(text, strict=False)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:
         raise ValueError("nested too deeply") from None
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError("not finite")
     return value

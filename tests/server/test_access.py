@@ -32,7 +32,8 @@ def test_local_and_allowed_names_are_served(keyed, host):
 @pytest.mark.parametrize("origin", [PAGE, "null", "http://localhost:3000"])
 def test_no_web_page_can_call_it(server, origin):
     headers = {"origin": origin, "content-type": "text/plain"}
-    assert "--allow-origin" in refusal(server.http.post("/v1/completions", json=HELLO, headers=headers), 403)
+    message = refusal(server.http.post("/v1/completions", json=HELLO, headers=headers), 403)
+    assert origin in message and "--allow-origin" in message
     assert "access-control-allow-origin" not in server.http.options("/v1/messages", headers=headers | PREFLIGHT).headers
 
 

@@ -25,9 +25,10 @@ class Access:
         # A page can point its own name at this machine, and is then no longer cross-origin. Its Host gives it away.
         name = _host_name(headers.get("host", ""))
         if not (_is_address(name) or name in LOCAL_NAMES or _listed(name, self.hosts)):
-            raise ApiError(403, "this server does not answer to that Host; start it with --allow-host NAME")
-        if "origin" in headers and not _listed(headers["origin"], self.origins):
-            raise ApiError(403, "web pages of that Origin may not call this server; start it with --allow-origin URL")
+            raise ApiError(403, f"this server does not answer to the Host {name!r}; name it in --allow-host")
+        if (origin := headers.get("origin")) is not None and not _listed(origin.lower(), self.origins):
+            # A desktop app or an extension has one too, which its user cannot look up.
+            raise ApiError(403, f"the Origin {origin!r} may not call this server; name it in --allow-origin")
         if needs_key and self.api_key and not _has_key(headers, self.api_key):
             message = "the API key is missing or wrong; send it as a bearer token or in x-api-key"
             raise ApiError(401, message, "invalid_api_key")

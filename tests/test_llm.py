@@ -139,6 +139,12 @@ def test_a_template_file_replaces_the_models(tmp_path):
         assert llm.detokenize(llm.chat_tokens(user("Hi"))) == "Q: Hi"
 
 
+def test_blanks_after_a_template_files_last_block_are_not_part_of_the_prompt(tmp_path):
+    (tmp_path / "saved.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}  \n\n\n")
+    with LLM("demo", device="reference", chat_template=tmp_path / "saved.jinja") as llm:
+        assert llm.detokenize(llm.chat_tokens(user("Hi"))) == "Hi"
+
+
 def test_a_dropped_stream_frees_its_slot():
     with LLM("demo", device="reference", slots=1) as llm:
         next(llm.stream("Once", ignore_eos=True, max_tokens=3000))

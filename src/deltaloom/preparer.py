@@ -120,7 +120,8 @@ def read_template(path: Path) -> str:
     # Any text is valid Jinja, so another kind of file would be every request's prompt.
     if "messages" not in template:
         raise OptionError(f"{path} is not a chat template: it never uses the variable messages")
-    return template
+    # Blanks that an editor left after the last block would end every prompt.
+    return template.rstrip() if template.rstrip().endswith("%}") else template
 
 
 def _checked(settings: Mapping[str, Any]) -> Settings:

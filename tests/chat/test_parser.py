@@ -1,6 +1,5 @@
 import json
 import random
-import time
 
 import pytest
 
@@ -117,13 +116,14 @@ def test_a_model_that_repeats_a_broken_call_costs_each_repeat_a_bounded_number_o
     assert len(readings) < 100 * len(pieces)
 
 
-def test_a_long_call_is_not_read_again_for_each_token():
+def test_a_long_call_is_not_read_again_for_each_token(monkeypatch):
     value = "<p>a line</p>\n" * 15_000
     output = XML.replace("1", value)
-    start = time.process_time()
+    readings, real = [], ReplyParser._call
+    monkeypatch.setattr(ReplyParser, "_call", lambda parser: readings.append(1) or real(parser))
     parts = parse([output[at : at + 4] for at in range(0, len(output), 4)], False)
     assert parts == Parts(tool_calls=[ToolCall("f", {"p": value})])
-    assert time.process_time() - start < 5
+    assert len(readings) < 5
 
 
 def test_a_call_is_passed_on_with_its_last_character():

@@ -1,6 +1,7 @@
 """Takes a server to all its limits, and prints its peak resident memory beside the announced total. Linux only.
 
-It fills every snapshot, slot and KV page, then the queue, and then sends the largest requests that are read.
+It fills every snapshot, slot and KV page, then each slot's grammar, then the queue with logprobs and with prompts,
+and then sends the largest requests that are read.
 
 python scripts/peak_memory.py MODEL --slots 4 --context 1024
 """
@@ -37,6 +38,15 @@ def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: i
         body = {"messages": [{"role": "user", "content": text}], "max_tokens": 4, "json_schema": {"type": "object"}}
         return http.post("/v1/chat/completions", json=body).status_code
 
+    def count(seed: int) -> None:
+        """Under a limit on a string's length, each character makes new states."""
+        body = {"prompt": [seed], "max_tokens": min(context, 1024), "regex": '[^"]{9000}', "temperature": 100}
+        http.post("/v1/completions", json=body).raise_for_status()
+
+    def score(copies: int) -> int:
+        body = completion(0) | {"prompt": [1] * min(context // 2, 256), "echo": True, "logprobs": 20, "n": copies}
+        return http.post("/v1/completions", json=body).status_code
+
     def converse(seed: int) -> None:
         messages, rng = [], random.Random(seed)
         for _ in range(turns):
@@ -49,6 +59,8 @@ def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: i
         texts = [" ".join(random.Random(seed).choices(WORDS, k=8)) for seed in range(slots + snapshots)]
         assert set(pool.map(chat, texts)) == {200}
         list(pool.map(ask, range(max(slots, 2))))
+        list(pool.map(count, range(slots)))
+    assert next(status for copies in range(128, 0, -1) if (status := score(copies)) != 400) == 200
     with ExitStack() as waiting:
         for seed in range(10_000):
             body = completion(seed) | {"stream": True, "n": 4}

@@ -5,6 +5,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from deltaloom.chat.guide import ReplyGuide
 from deltaloom.chat.reply import Piece, Reply, ReplyReader
 from deltaloom.engine.request import Outcome, Request
 from deltaloom.engine.scores import Score
@@ -14,10 +15,14 @@ Event = TypeVar("Event")
 
 
 class Call:
-    """What `LLM.prepare` gives. It runs once: through `start`, `pieces` or `reply`."""
+    """What `LLM.prepare` gives. It runs once: through `start`, `pieces` or `reply`.
+
+    `token_ids` are the prompt's, and `grammar_bytes` is what its compiled grammar holds until it runs.
+    """
 
     def __init__(self, request: Request, reader: ReplyReader, submit: Callable[[Request], None]) -> None:
         self.token_ids = list(request.prompt)
+        self.grammar_bytes = request.guide.grammar_bytes if isinstance(request.guide, ReplyGuide) else 0
         self._request, self._reader, self._submit = request, reader, submit
         self._started = False
 

@@ -156,6 +156,10 @@ def nested(depth):
     return reduce(lambda inner, _: {"items": inner}, range(depth - 1), {"type": "string"})
 
 
+def either(name):
+    return {"anyOf": [{"type": "object", "properties": {name + end: INTEGER}} for end in "12"]}
+
+
 def chain(links, depth):
     """Definitions that each refer to the next, from `depth` objects down."""
 
@@ -189,6 +193,7 @@ def chain(links, depth):
         ({"json_schema": {"pattern": "a" * 5000}}, "a pattern in json_schema"),
         ({"json_schema": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "1000 properties"),
         ({"json_schema": chain(2000, 1)}, "too many references"),
+        ({"json_schema": {"allOf": [either(name) for name in "abcdefghijk"]}}, "limit of 16384 symbols"),
         ({"json_schema": {"$ref": "#"}}, "no text fits it"),
         ({"regex": "a", "json_schema": {}}, "cannot go together"),
         ({"tool_choice": "required"}, "no tools"),
@@ -210,3 +215,23 @@ def test_the_deepest_schemas_that_are_allowed_compile(tiny):
 
 def test_a_long_constant_is_followed_token_by_token(tiny):
     assert tiny.write(tiny.guide(json_schema={"const": "ab" * 100_000}), '"abab')
+
+
+def test_a_string_goes_on_after_its_lexer_has_filled(tiny, monkeypatch):
+    monkeypatch.setattr("deltaloom.chat.matchers.LEXER_STATES", 1000)
+    schema = {"type": "string", "maxLength": 5000}
+    assert tiny.accepts(json.dumps("fox " * 200), json_schema=schema)
+    with pytest.raises(RequestError, match="limit of 1000 states"):
+        tiny.accepts(json.dumps("fox " * 300), json_schema=schema)
+
+
+def test_a_schema_may_open_with_an_editors_bom(tiny):
+    assert tiny.accepts("1", json_schema="\ufeff" + json.dumps(INTEGER))
+
+
+def test_many_tools_with_patterns_and_lengths_compile(tiny):
+    def address(low):
+        return {"type": "string", "pattern": r"^\S+@\S+\.\w+$", "minLength": low, "maxLength": 100}
+
+    tools = [tool(f"f{low}", {"to": address(low)}) for low in range(1, 21)]
+    assert tiny.accepts(written("f3", [("to", "a@b.c")], True), tools=tools, tool_choice="required")

@@ -16,7 +16,7 @@ def plan(*arguments, flags=()):
 
 def test_a_bare_config_plans_as_its_folder_does_and_compiles_nothing(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    options = "--json", "--memory", "200M", "--slots", "2", "--quant", "q8"
+    options = "--json", "--memory", "220M", "--slots", "2", "--quant", "q8"
     bare = plan(shutil.copy(tiny_folder / "config.json", tmp_path / "tiny.txt"), *options, flags=["-X", "importtime"])
     reports = [json.loads(result.stdout) for result in (bare, plan(tiny_folder, *options))]
     for report in reports:
@@ -24,7 +24,7 @@ def test_a_bare_config_plans_as_its_folder_does_and_compiles_nothing(tiny_folder
     assert reports[0] == reports[1]
     assert "numba" not in bare.stderr and not (tmp_path / "cache").exists()
     memory, decode, prefill = (reports[0][key] for key in ("memory", "decode", "prefill"))
-    assert sum((memory["allocations"] | memory["allowances"]).values()) == memory["total_bytes"] <= 200 << 20
+    assert sum((memory["allocations"] | memory["allowances"]).values()) == memory["total_bytes"] <= 220 << 20
     assert list(decode) == list(prefill) == [field.name for field in fields(Cost)]
     assert prefill["recurrence_ops"] == 512 * decode["recurrence_ops"] > 0
     assert prefill["attention_ops"] == 512 * 513 // 2 * decode["attention_ops"] > 0

@@ -104,7 +104,7 @@ def offers(fitted, **options):
 
 
 def test_a_refusal_offers_the_most_of_each_option_that_fits(fitted, floor):
-    asked = {"memory": floor + 46 * MIB, "context": 16384, "slots": 8, "snapshots": 40}
+    asked = {"memory": floor + 87 * MIB, "context": 16384, "slots": 8, "snapshots": 40}
     offered = offers(fitted, **asked)
     assert [list(offer) for offer in offered] == [["context"], ["slots"], ["snapshots"], ["memory"]]
     for offer in offered:

@@ -1,5 +1,6 @@
 """What is particular to Anthropic's API."""
 
+from tests.server.running import serving
 from tests.server.talk import CONTEXT, TOOLS, WEATHER, Messages, user, words
 
 GREEDY = {"model": "any", "max_tokens": 40, "extra_body": {"temperature": 0}}
@@ -38,6 +39,20 @@ def test_the_count_is_the_prompt_that_a_message_would_use_however_long(server):
     count = server.anthropic.messages.count_tokens
     assert count(messages=[user(WEATHER)], **body).input_tokens == said.prompt_tokens
     assert count(messages=[user(words(1, CONTEXT))], **body).input_tokens > CONTEXT
+
+
+def test_a_history_that_ends_in_a_call_can_be_counted(server):
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "read_file", "input": {}}]}
+    count = server.anthropic.messages.count_tokens
+    counts = [count(model="any", messages=[user("Hello"), *more]).input_tokens for more in ([], [call])]
+    assert counts[0] < counts[1]
+
+
+def test_a_full_context_is_told_from_max_tokens():
+    with serving("--context", 32) as small:
+        body = {"model": "any", "messages": [user("Hello")], "extra_body": {"ignore_eos": True}}
+        reasons = [small.anthropic.messages.create(**body, max_tokens=most).stop_reason for most in (2, 99)]
+    assert reasons == ["max_tokens", "model_context_window_exceeded"]
 
 
 def test_results_are_shown_in_the_order_of_their_calls(server):

@@ -25,6 +25,7 @@ def test_every_sampling_field_reaches_the_model(server, cold):
 def test_fields_that_real_clients_add_are_let_through(server):
     extras = {"user": "x", "store": False, "metadata": {"a": "b"}, "prompt_cache_key": "k", "top_k": -1, "stop": []}
     extras |= {"tools": [], "seed": None, "stream_options": None, "keep_alive": "5m", "max_completion_tokens": 3}
+    extras |= {"functions": [], "grammar": ""}
     message = user([{"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}])
     assert server.post("/v1/chat/completions", messages=[message], **extras)["usage"]["completion_tokens"] == 3
 
@@ -42,6 +43,11 @@ def test_n_choices_count_up_from_the_seed_and_pay_for_one_prompt(server, cold, s
     expected = [cold.chat(story, think=False, seed=seed, temperature=1.5, max_tokens=30) for seed in (7, 8, 9)]
     assert texts == [reply.text for reply in expected] and len(set(texts)) == 3
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (expected[0].usage.prompt_tokens, 90)
+
+
+def test_a_seed_of_minus_one_is_a_random_one(server):
+    body = {"prompt": "Once", "seed": -1, "temperature": 100, "ignore_eos": True}
+    assert server.post("/v1/completions", **body)["choices"] != server.post("/v1/completions", **body)["choices"]
 
 
 def test_a_stop_string_ends_the_text_before_it(server):
@@ -157,9 +163,20 @@ def test_responses_calls_each_kind_of_tool_in_its_own_form(server, stream, quest
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens - 7  # The generation prompt.
 
 
-def test_responses_gives_logprobs_when_they_are_included(server, stream):
-    body = PLAIN | {"input": "Count to 3.", "include": ["message.output_text.logprobs"], "top_logprobs": 2}
+@pytest.mark.parametrize("effort", ["none", "low"])
+def test_responses_scores_the_same_tokens_streamed_or_not(server, effort):
+    body = {"model": "any", "temperature": 0, "input": "Count to 3.", "reasoning": {"effort": effort}}
+    body |= {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
+    for answer in streamed_response(server, **body), server.openai.responses.create(**body):
+        entries = answer.output[-1].content[0].logprobs
+        assert "".join(entry.token for entry in entries).lstrip() == "1, 2, 3.<|im_end|>"
+        assert {len(entry.top_logprobs) for entry in entries} == {2}
+
+
+def test_a_response_repeats_its_tools_whole_and_marks_the_item_that_was_cut(server, stream):
+    shape = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+    tools = [{"type": "custom", "name": "a", "format": shape}, {"type": "function", "name": "b", "strict": True}]
+    body = PLAIN | {"input": "Count to 7.", "tools": tools, "tool_choice": "none", "max_output_tokens": 2}
     answer = streamed_response(server, **body) if stream else server.openai.responses.create(**body)
-    entries = answer.output[0].content[0].logprobs
-    assert "".join(entry.token for entry in entries).startswith("1, 2, 3.")
-    assert {len(entry.top_logprobs) for entry in entries} == {2}
+    assert [tool.to_dict(exclude_none=True) for tool in answer.tools] == tools
+    assert answer.status == answer.output[0].status == "incomplete"

@@ -5,12 +5,15 @@ import json
 import re
 import signal
 import socket
+import threading
 from contextlib import ExitStack, contextmanager
+from unittest.mock import AsyncMock, Mock
 
 import httpx2
 import pytest
+from starlette.testclient import TestClient
 
-from deltaloom.server import answer, backlog
+from deltaloom.server import answer, service
 from deltaloom.server.app import create_app
 from deltaloom.server.backlog import MOST_CHOICES
 from tests.server.running import serving
@@ -30,6 +33,17 @@ def unread(server, body):
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data))
         client.sendall(data)
         yield
+
+
+def in_process(llm, body, send, then=()):
+    """One request to the app itself, whose client sends the messages `then` after its body."""
+    inbox = [{"type": "http.request", "body": json.dumps(body).encode()}, *then]
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+
+    async def receive():
+        return inbox.pop(0) if inbox else await asyncio.Future()
+
+    asyncio.run(create_app(llm)(scope | {"headers": [(b"host", b"localhost")]}, receive, send))
 
 
 def test_metrics_count_what_the_usage_says(server):
@@ -103,13 +117,8 @@ def test_a_full_queue_answers_429_until_there_is_room(server, dialect):
 @pytest.mark.parametrize("limit", ["the queue's memory", "time"])
 def test_a_reader_that_stalls_is_cut_off(cold, monkeypatch, caplog, limit):
     """In this process, since a socket's buffers would take megabytes to fill."""
-    monkeypatch.setattr(*((answer, "STALL_SECONDS", 0.1) if limit == "time" else (backlog, "QUEUE_BYTES", 0)))
-    inbox = [{"type": "http.request", "body": json.dumps(ENDLESS | {"stream": True}).encode()}]
-    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    monkeypatch.setattr(*((answer, "STALL_SECONDS", 0.1) if limit == "time" else (service, "queue_bytes", lambda _: 0)))
     sent = []
-
-    async def receive():
-        return inbox.pop() if inbox else await asyncio.Future()
 
     async def send(message):
         sent.append(message.get("body"))
@@ -117,9 +126,37 @@ def test_a_reader_that_stalls_is_cut_off(cold, monkeypatch, caplog, limit):
             await asyncio.sleep(0.01)
 
     with caplog.at_level("INFO"):
-        asyncio.run(create_app(cold)(scope | {"headers": [(b"host", b"localhost")]}, receive, send))
+        in_process(cold, ENDLESS | {"stream": True}, send)
     assert " 499 " in caplog.text if limit == "time" else b"read too slowly" in sent[-1]
     assert "finish=length" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"logprobs": 20}, {"regex": "[a-z ]{9000}"}, {"n": 9, "max_tokens": 3000}],
+    ids=["logprobs", "a grammar", "ended choices"],
+)
+def test_an_answer_that_outgrows_the_queue_is_stopped(cold, monkeypatch, stream, fields):
+    monkeypatch.setattr(service, "queue_bytes", lambda _: -400_000)
+    with TestClient(create_app(cold), "http://localhost") as client:
+        response = client.post("/v1/completions", json=ENDLESS | fields | {"stream": stream})
+        assert "fewer at a time" in response.text and response.status_code == (200 if stream else 400)
+        assert "deltaloom_queue_bytes 0.0" in client.get("/metrics").text
+
+
+def test_a_client_that_leaves_has_no_more_of_its_choices_prepared(cold, monkeypatch):
+    prepared = Mock(wraps=cold.prepare)
+    monkeypatch.setattr(cold, "prepare", prepared)
+    in_process(cold, ENDLESS | {"n": 50}, AsyncMock(), then=[{"type": "http.disconnect"}])
+    assert prepared.call_count == 1
+
+
+def test_logprobs_are_written_off_the_event_loop_and_sent_in_chunks(cold, monkeypatch, stream):
+    threads, real, send = set(), cold.token_bytes, AsyncMock()
+    monkeypatch.setattr(cold, "token_bytes", lambda token: threads.add(threading.current_thread()) or real(token))
+    in_process(cold, {"prompt": words(1, 500), "echo": True, "logprobs": 20, "stream": stream}, send)
+    sizes = [len(call.args[0].get("body", b"")) for call in send.call_args_list]
+    assert max(sizes) == answer.CHUNK_BYTES and threads and threading.current_thread() not in threads
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -40,6 +40,7 @@ def refusal(response, status):
         (b"[" * 1_000_000, 400, "nested more than 64"),
         (b"[" + b"{}," * 20_000 + b"0]", 400, "objects and arrays"),
         (b"[" + b"0," * 100_000 + b"0]", 400, "keys and values"),
+        (b'[{"arguments": "[' + b"{}," * 20_000 + b'0]"}]', 400, "objects and arrays"),
         (b'"' * 1_000_000, 400, "keys and values"),
         (b" " * (body_bytes(CONTEXT) + 1), 413, f"{body_bytes(CONTEXT)} bytes"),
     ],
@@ -82,6 +83,10 @@ def test_a_setting_out_of_range_is_refused_before_a_stream_begins(server, path, 
         ("/v1/chat/completions", {"n": 129}, "128"),
         ("/v1/chat/completions", {"functions": [{"name": "f"}]}, "functions"),
         ("/v1/chat/completions", {"response_format": {"type": "json_schema"}}, "schema"),
+        ("/v1/chat/completions", {"grammar": 'root ::= "a"'}, "grammar"),
+        ("/v1/chat/completions", {"structured_outputs": {"choice": ["a"]}}, "choice"),
+        ("/v1/completions", {"prompt": [1] * 16_000, "echo": True, "logprobs": 20}, "fewer at a time"),
+        ("/v1/completions", {"n": 128, "json_schema": takes(**dict.fromkeys(map(str, range(99)), "string"))}, "fewer"),
         ("/v1/completions", {"prompt": ["a", "b"], "n": 65}, "128"),
         ("/v1/completions", {"prompt": [1, -1]}, "out of range"),
         ("/v1/completions", {"prompt": [1] * 16_000, "n": 128}, "fewer at a time"),
@@ -147,5 +152,5 @@ def test_a_failure_of_ours_is_a_500_or_ends_the_stream_with_an_error(scripted, d
     assert "its log" in refusal(scripted.http.post(dialect.path, json=body), 500)
     last = scripted.http.post(dialect.path, json=body | {"stream": True}).text.rpartition("data: ")[2]
     assert "its log" in json.loads(last).get("response", json.loads(last))["error"]["message"]
-    assert "IndexError" in scripted.log
+    assert "IndexError" in scripted.log and "out of range" not in scripted.log  # A message may quote the prompt.
     assert dialect(scripted).ask("Hello").text == "Hello! I am a tiny test model."

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,13 +13,12 @@ from numpy.typing import NDArray
 
 from deltaloom.chat.messages import ToolUse
 from deltaloom.chat.parser import ANSWER_GAP, CALL, THINK, THINK_END
-from deltaloom.engine.request import Guide
 from deltaloom.errors import RequestError
 from deltaloom.formats.tokenizer import Tokenizer
-from deltaloom.options import Settings
+from deltaloom.options import MOST_DRAFTS, Settings
 
 if TYPE_CHECKING:
-    from deltaloom.chat.matchers import Matchers
+    from deltaloom.chat.matchers import Matcher, Matchers
 
 Mask = NDArray[np.int32]
 
@@ -29,7 +29,7 @@ _OPENING, _CLOSING = THINK.encode(), THINK_END.encode()
 class _Answer:
     """A grammar, and the fixed masks that lead a reply to its start and from its end."""
 
-    matcher: Guide
+    matcher: "Matcher"
     reasoning: Mask  # Anything but a control token: the turn must not end before its answer.
     closing: Mask  # The same, for the last character of a `</think>` that is spelt out.
     ended: Mask
@@ -46,14 +46,16 @@ class _State:
 
 
 class ReplyGuide:
-    """A `Guide` that keeps its state after each token, so that to roll back is to forget the last ones."""
+    """A `Guide` that keeps its state after each token that may be a draft, so that to roll back is to forget some."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, thinking: bool, budget: float, answer: _Answer | None) -> None:
         self._vocab, self._budget, self._answer = vocab, budget, answer
         self._token_bytes, self._stop_tokens = tokenizer.vocabulary.token_bytes, tokenizer.stop_tokens
         self._gap = tuple(tokenizer.encode(ANSWER_GAP))
         self._ending = (*tokenizer.encode(f"\n{THINK_END}"), *self._gap)
-        self._states = [self._reasoning(0) if thinking else _State("answer" if answer else "start")]
+        first = self._reasoning(0) if thinking else _State("answer" if answer else "start")
+        self._states = deque([first], MOST_DRAFTS + 2)
+        self.grammar_bytes = answer.matcher.held_bytes if answer else 0
 
     def mask(self) -> Mask | None:
         state, answer = self._states[-1], self._answer
@@ -72,7 +74,8 @@ class ReplyGuide:
 
     def rollback(self, count: int) -> None:
         matched = self._states[-1].matched
-        del self._states[len(self._states) - count :]
+        for _ in range(count):
+            self._states.pop()
         if self._answer and (taken := matched - self._states[-1].matched):
             self._answer.matcher.rollback(taken)
 
@@ -109,7 +112,7 @@ class Guides:
         """The token that opens a tool call, or nothing if the vocabulary has none for that."""
         return token_ids if len(token_ids := self._tokenizer.encode(CALL)) == 1 else []
 
-    def make(self, settings: Settings, thinking: bool, tools: ToolUse) -> Guide | None:
+    def make(self, settings: Settings, thinking: bool, tools: ToolUse) -> ReplyGuide | None:
         """None if the reply is free. `thinking` says that the prompt has opened a think block."""
         budget = settings.get("thinking_budget")
         try:
@@ -135,12 +138,17 @@ class Guides:
             grammar.allow_calls(tools.schemas, xml=tools.xml, several=tools.several)
         with self._lock:
             matchers = self._matchers = self._matchers or Matchers(self._tokenizer, self._vocab)
-        stops = self._tokenizer.stop_tokens
-        controls = [*stops, *self._tokenizer.control_tokens.values()]
-        reasoning = mask_of(controls, self._vocab, allowed=False)
-        closing = reasoning & mask_of(matchers.overshooting, self._vocab, allowed=False)
         opening = mask_of(self.call_token, self._vocab) if tools.required and self.call_token else None
-        return _Answer(matchers.compile(str(grammar)), reasoning, closing, mask_of(stops, self._vocab), opening)
+        return _Answer(matchers.compile(str(grammar)), *self._masks, opening)
+
+    @cached_property
+    def _masks(self) -> tuple[Mask, Mask, Mask]:
+        """`_Answer`'s for the reasoning, its close and the end, which all requests share."""
+        assert self._matchers
+        stops = self._tokenizer.stop_tokens
+        reasoning = mask_of([*stops, *self._tokenizer.control_tokens.values()], self._vocab, allowed=False)
+        closing = reasoning & mask_of(self._matchers.overshooting, self._vocab, allowed=False)
+        return reasoning, closing, mask_of(stops, self._vocab)
 
 
 def is_formatted(settings: Settings) -> bool:

@@ -2,54 +2,90 @@
 
 import re
 from array import array
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from deltaloom.engine.budget import LEXER_STATES
 from deltaloom.errors import RequestError
 from deltaloom.formats.tokenizer import Tokenizer
 
 # Inside a JSON string, whole slices of the vocabulary are allowed without a walk through them. On Qwen's, these two
 # make masks as fast as the library's four do, with two thirds of the memory.
 _SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (10, 30)]
-# A lexer state takes about 500 bytes. Verbose errors would quote the answer so far, and errors reach logs.
-_LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
+# llguidance does not say what a grammar holds, and a short one can be huge. So it is compiled under rising limits on
+# its symbols, and counted at the first that it fits. The bytes are the most seen, over schemas, regexes and tools.
+_SYMBOL_LIMITS = [128 << step for step in range(8)]
+_FUEL_A_SYMBOL, _MOST_FUEL = 8, 1_000_000
+_SYMBOL_BYTES, _CHARACTER_BYTES = 900, 16
+_FULL = re.compile("too many states|doesn't satisfy")  # Only a full lexer refuses a token that its mask allowed.
 _LONGEST_ERROR = 400
 _NOISE = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \|.*|\n<non-verbose/>", re.DOTALL)  # Of a grammar that no user wrote.
+
+Result = TypeVar("Result")
 
 
 class Matcher:
     """Follows an answer through a grammar. It is a `Guide`, but must not advance over a stop token."""
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
+        self._tokenizer, self._grammar, self._tokens = tokenizer, grammar, array("i")
         self._words = -(-tokenizer.vocab_size // 32)
-        self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-        self._start, self._tokens = self._matcher.deep_copy(), array("i")
+        for self._symbols in _SYMBOL_LIMITS:
+            self._fuel = _FUEL_A_SYMBOL * self._symbols
+            self._start = self._compiled()
+            if "limit for this grammar" not in self._start.get_error():
+                break
+        else:
+            raise RequestError(f"the schemas or the regex make a grammar past the limit of {self._symbols} symbols")
+        if "fuel exhausted" in self._start.get_error():  # It fits. Checking its patterns takes time, but little room.
+            self._fuel = _MOST_FUEL
+            self._start = self._compiled()
+        self.held_bytes = _SYMBOL_BYTES * self._symbols + _CHARACTER_BYTES * len(grammar)
+        self._matcher = self._start.deep_copy()
         self.mask()  # Some faults show only here.
 
     def mask(self) -> NDArray[np.int32]:
-        bits = self._matcher.compute_bitmask()
-        self._check()
-        return np.frombuffer(bits, np.int32, self._words)
+        return np.frombuffer(self._do(LLMatcher.compute_bitmask), np.int32, self._words)
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self._do(lambda matcher: matcher.consume_token(token))
         self._tokens.append(token)
 
     def rollback(self, count: int) -> None:
-        self._matcher.rollback(count)
+        self._do(lambda matcher: matcher.rollback(count))
         del self._tokens[len(self._tokens) - count :]
-        self._check()
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = _NOISE.sub("", self._matcher.get_error())[:_LONGEST_ERROR]
-            reason = "no text fits it" if reason == "NoExtensionBias" else reason
-            self._matcher = self._start.deep_copy()  # The library's errors are for good, and this may be a draft's.
-            self._matcher.consume_tokens(self._tokens.tolist())
-            raise RequestError(f"the schema or regex cannot be enforced: {reason}")
+    def _compiled(self) -> LLMatcher:
+        limits = LLParserLimits(
+            initial_lexer_fuel=self._fuel,
+            max_grammar_size=self._symbols,
+            max_lexer_states=LEXER_STATES,
+            precompute_large_lexemes=False,  # A request that waits would hold the states.
+            verbose_errors=False,  # They would quote the answer so far.
+        )
+        return LLMatcher(self._tokenizer, self._grammar, log_level=0, limits=limits)
+
+    def _do(self, action: Callable[[LLMatcher], Result], *, retry: bool = True) -> Result:
+        """After an error the matcher is as it was: the library's errors are for good, and this may be a draft's."""
+        result = action(self._matcher)
+        if not self._matcher.is_error():
+            return result
+        reason = _NOISE.sub("", self._matcher.get_error())[:_LONGEST_ERROR]
+        if full := _FULL.search(reason):  # Most states are of text that was not taken. Copies share them.
+            self._start = self._compiled()
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(self._tokens.tolist())
+        if full and retry:
+            return self._do(action, retry=False)
+        if full:
+            reason = f"the answer needs more than the limit of {LEXER_STATES} states; lower maxLength and counts"
+        elif reason == "NoExtensionBias":
+            reason = "no text fits it"
+        raise RequestError(f"the schema or regex cannot be enforced: {reason}")
 
 
 class Matchers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from io import StringIO
 from typing import Any, Literal
 
 from deltaloom.chat.calls import ToolCall
@@ -48,6 +49,7 @@ class Piece:
     """What a step adds to a reply. Its texts may be empty. The last piece has no tokens, and carries the whole.
 
     One with `progress` adds nothing: it tells how many of the prompt's tokens are computed, and how many there are.
+    `thinking` says that its token is part of the think block.
     """
 
     text: str = ""
@@ -57,6 +59,7 @@ class Piece:
     reply: Reply | None = None
     scores: list[Score] = field(default_factory=list)
     progress: tuple[int, int] | None = None
+    thinking: bool = False
 
 
 class ReplyReader:
@@ -69,38 +72,39 @@ class ReplyReader:
         self._stop_tokens = stop_tokens
         self._stops = StopStrings(stops)
         self._parser = parser
-        self._parts: list[Parts] = []
+        self._text, self._reasoning = StringIO(), StringIO()
+        self._calls: list[ToolCall] = []
         self._scores: list[Score] = []
-        self._reasoning_tokens = 0
+        self._tokens = self._reasoning_tokens = 0
         self.stopped = False
 
     def push(self, token: int, score: Score | None = None) -> Piece:
         text = "" if token in self._stop_tokens else self._stops.feed(self._decoder.push(token))
         self.stopped = token in self._stop_tokens or self._stops.found is not None
+        self._tokens += 1
         if parser := self._parser:
             was_thinking, parts = parser.thinking, parser.feed(text)
             if was_thinking or parser.thinking:
-                self._reasoning_tokens = len(self._parts) + 1
+                self._reasoning_tokens = self._tokens
             self.stopped |= parser.done
         else:
             parts = Parts(text=text)
-        scores = [score] if score else []
-        self._parts.append(parts)
+        scores, thinking = [score] if score else [], self._reasoning_tokens == self._tokens
+        self._keep(parts)
         self._scores += scores
-        return Piece(parts.text, parts.reasoning, parts.tool_calls, [token], scores=scores)
+        return Piece(parts.text, parts.reasoning, parts.tool_calls, [token], scores=scores, thinking=thinking)
 
     def finish(self, outcome: Outcome) -> Piece:
         text = self._stops.feed(self._decoder.flush()) + self._stops.flush()
         cut = outcome.finish_reason != "stop"
         last = self._parser.finish(text, cut=cut) if self._parser else Parts(text=text)
-        whole = [*self._parts, last]
-        calls = [call for parts in whole for call in parts.tool_calls]
+        self._keep(last)
         reply = Reply(
-            "".join(parts.text for parts in whole),
-            "".join(parts.reasoning for parts in whole),
-            calls,
+            self._text.getvalue(),
+            self._reasoning.getvalue(),
+            self._calls,
             outcome.token_ids,
-            "tool_calls" if calls and not cut else outcome.finish_reason,
+            "tool_calls" if self._calls and not cut else outcome.finish_reason,
             outcome.usage,
             outcome.timings,
             self._stops.found,
@@ -109,3 +113,8 @@ class ReplyReader:
             outcome.prompt_scores,
         )
         return Piece(last.text, last.reasoning, last.tool_calls, reply=reply)
+
+    def _keep(self, parts: Parts) -> None:
+        self._text.write(parts.text)
+        self._reasoning.write(parts.reasoning)
+        self._calls += parts.tool_calls

@@ -20,7 +20,7 @@ _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", 
 def check_schema(schema: object, what: str) -> dict[str, Any]:
     """A plain copy of a schema, which may come as JSON text. One past the limits is refused."""
     try:
-        plain = json.loads(schema) if isinstance(schema, str) else schema
+        plain = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
         data = json.dumps(plain, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except RecursionError:
         raise RequestError(f"{what} is nested more than {MOST_SCHEMA_DEPTH} levels deep") from None

@@ -27,9 +27,15 @@ DISK_BYTES = 12 << 20  # The pieces that the cache folder's threads hash, read a
 
 SERVER_BYTES = 26 << 20  # FastAPI, uvicorn, Jinja and llguidance.
 GRAMMAR_TOKEN_BYTES = 200  # For each token of the vocabulary: llguidance's tables, which the server builds at start.
-QUEUE_BYTES = 12 << 20  # What the server lets waiting requests hold.
+LEXER_STATES, LEXER_STATE_BYTES = 10_000, 500  # What a running grammar may build.
+QUEUE_BYTES, QUEUE_TOKEN_BYTES = 12 << 20, 512  # The latter is for the logprobs of one full context.
 # Parsing, rendering and tokenising the one request that is being read, at the limits below, and the remembered turns.
 READING_BYTES, READING_TOKEN_BYTES = 16 << 20, 400
+
+
+def queue_bytes(context: int) -> int:
+    """What the server lets requests hold outside the slots: bodies, prompts, compiled grammars and logprobs."""
+    return QUEUE_BYTES + QUEUE_TOKEN_BYTES * context
 
 
 def body_bytes(context: int) -> int:
@@ -72,8 +78,8 @@ def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, g
         interpreter=INTERPRETER_BYTES + SERVER_BYTES,
         tokenizer=vocab * (GGUF_TOKEN_BYTES if gguf else JSON_TOKEN_BYTES),
         requests=request * sizes["sequences"] + draw * sizes["outputs"],
-        server=QUEUE_BYTES + READING_BYTES + READING_TOKEN_BYTES * context,
-        grammars=vocab * GRAMMAR_TOKEN_BYTES,
+        server=queue_bytes(context) + READING_BYTES + READING_TOKEN_BYTES * context,
+        grammars=vocab * GRAMMAR_TOKEN_BYTES + LEXER_STATES * LEXER_STATE_BYTES * sizes["sequences"],
     )
     allowances.update(footprint.allowances(sizes, quantising=bool(options.get("quant"))))
     if sizes["shortlist"]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_ALTERNATIVES = 20
 _GROUPS = 512
 
 

@@ -1,7 +1,9 @@
 """Sends a generation to its client, whole or as server-sent events, and stops it if the client leaves."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from itertools import chain, starmap
 from time import monotonic
 
 from pydantic_core import to_json
@@ -11,10 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from deltaloom.server.failures import explain
 from deltaloom.server.generation import Generation
-from deltaloom.server.job import Event, Writer
+from deltaloom.server.job import Event, Json, Writer
 from deltaloom.server.visits import Visit
 
 STALL_SECONDS = 60  # A client that takes no bytes for this long is dropped.
+CHUNK_BYTES = 64 << 10  # The most that is left with the socket, where no limit counts it.
+
+Worker = Callable[[Callable[[], bytes]], Awaitable[bytes]]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,11 +29,18 @@ _STREAM_HEADERS = [
 
 
 class Answer(Response):
-    """`keep_alive` is the longest silence in a stream, in seconds, or None for an answer that is sent whole."""
+    """`keep_alive` is the longest silence in a stream, in seconds, or None for an answer that is sent whole.
 
-    def __init__(self, generation: Generation, writer: Writer, visit: Visit, keep_alive: float | None) -> None:
+    A `worker` writes the JSON of an answer that would hold up the event loop.
+    """
+
+    def __init__(
+        self, generation: Generation, writer: Writer, visit: Visit, keep_alive: float | None, worker: Worker | None
+    ) -> None:
         super().__init__()
-        self._generation, self._writer, self._visit, self._keep_alive = generation, writer, visit, keep_alive
+        self._generation, self._writer, self._visit = generation, writer, visit
+        self._keep_alive, self._worker = keep_alive, worker
+        self._last_sent = monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
@@ -37,7 +49,7 @@ class Answer(Response):
             if self._keep_alive:
                 await self._stream(send, self._keep_alive)
             else:
-                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+                await self._whole(send)
         finally:
             watcher.cancel()
             self._generation.cancel()
@@ -48,57 +60,77 @@ class Answer(Response):
             pass
         self._generation.fail(ClientDisconnect())
 
-    async def _whole(self) -> bytes:
+    async def _whole(self, send: Send) -> None:
         generation = self._generation
         while not generation.over:
             await generation.pieces()
         if generation.error:
             raise generation.error
-
-        def written() -> bytes:
-            return to_json(self._writer.whole(generation.prompts, generation.replies))
-
-        scored = any(reply.scores or reply.prompt_scores for reply in generation.replies)
-        return await asyncio.to_thread(written) if scored else written()  # Logprobs can run to megabytes.
+        data = await self._made(lambda: _json(self._writer.whole(generation.prompts, generation.replies)))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send(send, data, last=True)
 
     async def _stream(self, send: Send, keep_alive: float) -> None:
         generation, writer = self._generation, self._writer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        data, deadline = _encoded(writer.opening(generation.prompts)), monotonic() + keep_alive
+        events = writer.opening(generation.prompts)
         while not generation.over:
-            if data:
-                await self._send(send, data)
-                deadline = monotonic() + keep_alive
-            pieces = await generation.pieces(deadline - monotonic())
-            data = _encoded(event for index, piece in pieces for event in writer.piece(index, piece))
-            if not data and monotonic() >= deadline:  # A queue, a prefill, or a tool call, which is sent whole.
-                data = b": prefill %d/%d\n" % generation.progress if generation.progress else b""
-                data += _encoded(writer.ping())
+            await self._write(send, map(_frame, events))
+            if monotonic() >= self._last_sent + keep_alive:  # A queue, a prefill, or a tool call, which is sent whole.
+                comment = b": prefill %d/%d\n" % generation.progress if generation.progress else b""
+                await self._send(send, comment + b"".join(map(_frame, writer.ping())))
+            pieces = await generation.pieces(self._last_sent + keep_alive - monotonic())
+            events = chain.from_iterable(starmap(writer.piece, pieces))
         if isinstance(generation.error, ClientDisconnect):
             raise generation.error
-        if generation.error:
-            failure = explain(generation.error)
-            self._visit.status, ending = failure.status, writer.failure(failure)
+        await self._write(send, map(_frame, chain(events, self._ending())), last=True)
+
+    def _ending(self) -> Iterator[Event]:
+        if error := self._generation.error:
+            failure = explain(error)
+            self._visit.status = failure.status
+            yield from self._writer.failure(failure)
         else:
-            ending = writer.closing(generation.replies)
-        await self._send(send, data + _encoded(ending), last=True)
+            yield from self._writer.closing(self._generation.replies)
+
+    async def _write(self, send: Send, frames: Iterator[bytes], *, last: bool = False) -> None:
+        while len(data := await self._made(partial(_chunk, frames))) >= CHUNK_BYTES:
+            await self._send(send, data)
+        if data or last:
+            await self._send(send, data, last=last)
+
+    async def _made(self, make: Callable[[], bytes]) -> bytes:
+        return await self._worker(make) if self._worker else make()
 
     async def _send(self, send: Send, data: bytes, *, last: bool = False) -> None:
         self._generation.blocked = True  # Nothing else runs to see this, unless the send has to wait.
         try:
-            async with asyncio.timeout(STALL_SECONDS):
-                await send({"type": "http.response.body", "body": data, "more_body": not last})
+            for start in range(0, len(data) or 1, CHUNK_BYTES):
+                end = start + CHUNK_BYTES
+                more = end < len(data) or not last
+                async with asyncio.timeout(STALL_SECONDS):
+                    await send({"type": "http.response.body", "body": data[start:end], "more_body": more})
         except OSError:  # A timeout is one.
             raise ClientDisconnect from None
-        self._generation.blocked = False
+        self._generation.blocked, self._last_sent = False, monotonic()
 
 
-def _encoded(events: Iterable[Event]) -> bytes:
-    return b"".join(map(_frame, events))
+def _chunk(frames: Iterator[bytes]) -> bytes:
+    """The next frames, until they fill a chunk."""
+    taken, size = [], 0
+    while size < CHUNK_BYTES and (frame := next(frames, None)):
+        taken.append(frame)
+        size += len(frame)
+    return b"".join(taken)
+
+
+def _json(value: Json) -> bytes:
+    return to_json(value, fallback=iter)
 
 
 def _frame(event: Event) -> bytes:
     if isinstance(event, str):
         return b"data: %s\n\n" % event.encode()
     name = b"event: %s\n" % event["type"].encode() if "type" in event else b""
-    return b"%sdata: %s\n\n" % (name, to_json(event))
+    return b"%sdata: %s\n\n" % (name, _json(event))

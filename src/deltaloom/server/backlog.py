@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from deltaloom.engine.budget import QUEUE_BYTES
 from deltaloom.server.failures import ApiError
 
 MOST_CHOICES = 256  # Running or waiting.
@@ -11,19 +10,17 @@ MOST_CHOICES = 256  # Running or waiting.
 CHOICE_BYTES = 32 << 10  # With its connection.
 TOKEN_BYTES = 48
 PIECE_BYTES = 512
+MATCHED_TOKEN_BYTES = 300  # What a grammar remembers of each token of its answer.
+LOGPROB_BYTES = 256  # Of a token or of one of its alternatives, with its JSON.
 
 
 @dataclass
 class Backlog:
     """The totals of all holds. Only the event loop's thread uses it."""
 
-    running_tokens: int  # What the slots can hold, for which the engine has an allowance of its own.
+    most_bytes: int
     held_bytes: int = 0
     choices: int = 0
-
-    @property
-    def most_bytes(self) -> int:
-        return QUEUE_BYTES + TOKEN_BYTES * self.running_tokens
 
     @property
     def overfull(self) -> bool:
@@ -42,7 +39,11 @@ class Hold:
         """Raises if there is no room. The hold must be released either way."""
         self.add(nbytes, choices)
         if self.held_bytes > self.backlog.most_bytes:
-            raise ApiError(400, "the prompts are together more than the queue holds; send fewer at a time")
+            raise ApiError(
+                400,
+                f"the request's tokens, logprobs and grammars take more than the queue's {self.backlog.most_bytes} "
+                "bytes; ask for fewer at a time",
+            )
         if self.backlog.overfull:
             raise ApiError(429, "the queue is full; try again shortly", "queue_full")
 

@@ -1,7 +1,9 @@
 """Reads a request's JSON, and refuses what is past a limit before it costs much."""
 
 import asyncio
+from collections.abc import Iterator
 from itertools import accumulate
+from math import inf
 from typing import Any
 
 from pydantic_core import from_json
@@ -33,20 +35,46 @@ async def receive_body(request: Request, hold: Hold, most_bytes: int) -> bytes:
 
 def parse_body(body: bytes, context: int) -> Any:
     """Measures the structure first: a value of two bytes takes sixty once it is parsed."""
-    most_values, most_containers = (1 << 16) + context, (1 << 13) + context // 8
-    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote that is left opens or closes a string.
-    _check_count(plain.count(b'"') // 2, most_values, "keys and values")
-    skeleton = b"".join(plain.split(b'"')[::2])
-    _check_count(skeleton.count(b",") + skeleton.count(b":"), most_values, "keys and values")
-    brackets = skeleton.translate(None, _NOT_BRACKETS)
-    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * most_containers + 1])
-    if max(depths, default=0) > DEEPEST:
-        raise RequestError(f"the body is nested more than {DEEPEST} deep")
-    _check_count(len(brackets) // 2, most_containers, "objects and arrays")
+    tally = _Tally(context)
+    tally.add(body, deepest=DEEPEST)
     try:
-        return from_json(body, allow_inf_nan=False)
+        parsed = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
+    for text in _arguments(parsed):
+        tally.add(text.encode())
+    return parsed
+
+
+class _Tally:
+    """Counts the structure of JSON texts without parsing them, and raises once they are past a limit together."""
+
+    def __init__(self, context: int) -> None:
+        self._most_values, self._most_containers = (1 << 16) + context, (1 << 13) + context // 8
+        self._values = self._containers = 0
+
+    def add(self, data: bytes, deepest: float = inf) -> None:
+        plain = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote that is left opens or closes a string.
+        _check_count(plain.count(b'"') // 2, self._most_values, "keys and values")
+        skeleton = b"".join(plain.split(b'"')[::2])
+        self._values += skeleton.count(b",") + skeleton.count(b":")
+        _check_count(self._values, self._most_values, "keys and values")
+        brackets = skeleton.translate(None, _NOT_BRACKETS)
+        depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * self._most_containers + 1])
+        if max(depths, default=0) > deepest:
+            raise RequestError(f"the body is nested more than {deepest} deep")
+        self._containers += len(brackets) // 2
+        _check_count(self._containers, self._most_containers, "objects and arrays")
+
+
+def _arguments(parsed: Any) -> Iterator[str]:
+    """Those of past calls, which come as JSON inside a string and are parsed later."""
+    nodes = [parsed]
+    for node in nodes:
+        if isinstance(node, dict) and isinstance(text := node.get("arguments"), str):
+            yield text
+        if isinstance(node, dict | list):
+            nodes += node.values() if isinstance(node, dict) else node
 
 
 def _check_size(nbytes: int, most_bytes: int) -> None:

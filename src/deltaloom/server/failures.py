@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from http import HTTPStatus
+from traceback import format_tb
 from typing import Any
 
 from pydantic import ValidationError
@@ -67,8 +68,10 @@ def explain(error: Exception) -> ApiError:
             refusal = ApiError(error.status_code, f"{HTTPStatus(error.status_code).phrase}; see /openapi.json")
             refusal.headers |= error.headers or {}
             return refusal
-    log.error("a request failed", exc_info=error)
-    return ApiError(500, str(error) if isinstance(error, DeltaloomError) else "the server failed; its log says why")
+    # The message of an exception that is not ours may quote the prompt.
+    reason = f": {error}" if isinstance(error, DeltaloomError) else ""
+    log.error("a request failed\n%s%s%s", "".join(format_tb(error.__traceback__)), type(error).__name__, reason)
+    return ApiError(500, str(error) if isinstance(error, DeltaloomError) else "the server failed; its log says where")
 
 
 def _invalid(error: ValidationError) -> ApiError:

@@ -8,7 +8,7 @@ from functools import partial
 from deltaloom.call import Call
 from deltaloom.chat.reply import Piece, Reply
 from deltaloom.errors import RequestError
-from deltaloom.server.backlog import PIECE_BYTES, Hold
+from deltaloom.server.backlog import LOGPROB_BYTES, MATCHED_TOKEN_BYTES, PIECE_BYTES, TOKEN_BYTES, Hold
 from deltaloom.server.failures import ApiError
 from deltaloom.server.relay import Relay
 
@@ -21,6 +21,7 @@ class Generation:
         self.progress: tuple[int, int] | None = None  # Of a prefill that is under way.
         self.error: Exception | None = None  # The first, which cancels all the calls.
         self.blocked = False  # The client is not taking what was sent.
+        self._guided = any(call.grammar_bytes for call in calls)
         self._calls = dict(enumerate(calls))  # Those that have not ended.
         self._stream, self._relay, self._hold = stream, relay, hold
         self._loop = asyncio.get_running_loop()
@@ -73,11 +74,11 @@ class Generation:
         """Runs on the engine's thread, for each token."""
         if isinstance(event, Exception) or event.reply:
             self._relay.post(self._loop, partial(self._receive, index, event), urgent=True)
-        elif self._stream:
+        elif event.token_ids and (self._stream or self._guided or event.scores):
+            self._relay.post(self._loop, partial(self._receive, index, event), urgent=not self._begun)
+            self._begun = True
+        if isinstance(event, Piece):
             self.progress = event.progress
-            if event.token_ids:
-                self._relay.post(self._loop, partial(self._receive, index, event), urgent=not self._begun)
-                self._begun = True
 
     def _receive(self, index: int, event: Piece | Exception) -> None:
         self._news.set()
@@ -88,8 +89,24 @@ class Generation:
         if event.reply:
             del self._calls[index]
             self._replies[index] = event.reply
+        if not self.error:
+            self._count(event)
         if self._stream and not self.error:
             self._unsent.append((index, event))
             self._hold.add(PIECE_BYTES)
             if self.blocked and self._hold.backlog.overfull:
                 self.fail(ApiError(408, "the stream was read too slowly, and the queue is full"))
+
+    def _count(self, piece: Piece) -> None:
+        """What grows with an answer: logprobs, a grammar's rows, and a reply that waits for the other choices."""
+        nbytes = LOGPROB_BYTES * sum(1 + len(score.top) for score in piece.scores)
+        if self._guided and not piece.thinking:
+            nbytes += MATCHED_TOKEN_BYTES
+        if piece.reply and self._calls:
+            nbytes += TOKEN_BYTES * len(piece.reply.token_ids)
+        try:
+            if nbytes:
+                self._hold.take(nbytes)
+        except ApiError as error:
+            self.fail(error)
+            self._hold.release()  # At once, or all other growing requests would fail in this same step.

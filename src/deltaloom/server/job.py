@@ -8,7 +8,7 @@ from typing import Any
 from deltaloom.chat.reply import Piece, Reply
 from deltaloom.server.failures import ApiError
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # In an answer, any iterable stands for an array.
 Event = Json | str  # The data of a server-sent event. One with a "type" is named after it.
 
 
@@ -48,6 +48,12 @@ class Job:
     stream: bool
     copies: int = 1
     skipped_tools: Sequence[str] = ()  # The types of those that only the API's own host could run.
+    echo: bool = False
+
+    @property
+    def bulky(self) -> bool:
+        """Its answer can take so long to write that other clients would notice."""
+        return self.echo or self.settings.get("logprobs") is not None
 
     def choices(self) -> Iterable[tuple[Any, Mapping[str, Any]]]:
         """A prompt and its settings for each choice. Copies of a seeded request count up from its seed."""

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import to_json
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from deltaloom.call import Call
-from deltaloom.engine.budget import body_bytes
+from deltaloom.engine.budget import body_bytes, queue_bytes
 from deltaloom.llm import LLM
 from deltaloom.server.answer import Answer
-from deltaloom.server.backlog import CHOICE_BYTES, TOKEN_BYTES, Backlog
+from deltaloom.server.backlog import CHOICE_BYTES, LOGPROB_BYTES, TOKEN_BYTES, Backlog
 from deltaloom.server.bodies import parse_body, receive_body
 from deltaloom.server.dialects.fields import GenerationBody, QueryBody
 from deltaloom.server.failures import ApiError
@@ -32,7 +32,8 @@ Result = TypeVar("Result")
 
 class Service:
     def __init__(self, llm: LLM, keep_alive: float) -> None:
-        self.backlog = Backlog(llm.slots * llm.context)
+        # The engine has an allowance of its own for the tokens that its slots hold.
+        self.backlog = Backlog(queue_bytes(llm.context) + TOKEN_BYTES * llm.slots * llm.context)
         self._llm, self._keep_alive = llm, keep_alive
         self._relay = Relay()
         # One thread: under the GIL more would be no faster, and each would need room to parse the largest body.
@@ -58,13 +59,16 @@ class Service:
         # In one go, so that parsed bodies, which the backlog does not count, never wait for the thread.
         job, call = await self._read(request, kind, first_call)
         visit.skipped_tools, calls = job.skipped_tools, [call]
-        visit.hold.take(TOKEN_BYTES * len(call.token_ids))
+        visit.hold.take(_held_bytes(job, call))
         for choice in islice(job.choices(), 1, None):
+            if await request.is_disconnected():
+                raise ClientDisconnect
             calls.append(await self._work(partial(self._prepare, *choice)))
-            visit.hold.take(CHOICE_BYTES + TOKEN_BYTES * len(calls[-1].token_ids), choices=1)
+            visit.hold.take(CHOICE_BYTES + _held_bytes(job, calls[-1]), choices=1)
         visit.prepare_seconds = perf_counter() - visit.arrived
         generation = Generation(calls, job.stream, self._relay, visit.hold)
-        return Answer(generation, job.writer, visit, self._keep_alive if job.stream else None)
+        keep_alive = self._keep_alive if job.stream else None
+        return Answer(generation, job.writer, visit, keep_alive, self._work if job.bulky else None)
 
     def _prepare(self, prompt: Any, settings: Mapping[str, Any]) -> Call:
         return self._llm.prepare(prompt, **settings)
@@ -76,3 +80,8 @@ class Service:
 
     async def _work(self, task: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._worker.submit(task))
+
+
+def _held_bytes(job: Job, call: Call) -> int:
+    logprobs = 1 + job.settings["logprobs"] if job.settings.get("score_prompt") else 0
+    return (TOKEN_BYTES + LOGPROB_BYTES * logprobs) * len(call.token_ids) + call.grammar_bytes

@@ -31,8 +31,8 @@ class BlocksWriter(Writer):
     def _grow(self, kind: Kind, text: str, scores: Sequence[Score]) -> Iterable[Event]: ...
 
     @abstractmethod
-    def _end(self, kind: Kind, text: str) -> Iterable[Event]:
-        """Adds the block to `_blocks` too, as does `_call`."""
+    def _end(self, kind: Kind, text: str, *, cut: bool) -> Iterable[Event]:
+        """Adds the block to `_blocks` too, as does `_call`. `cut` says that a limit ended it."""
 
     @abstractmethod
     def _call(self, call: ToolCall) -> Iterable[Event]: ...
@@ -47,18 +47,18 @@ class BlocksWriter(Writer):
         return self._finished(reply)
 
     def piece(self, index: int, piece: Piece) -> Iterable[Event]:
-        self._scores += piece.scores
+        if not piece.thinking:
+            self._scores += piece.scores
         if piece.reasoning:
-            self._scores = []
             yield from self._write("reasoning", piece.reasoning, ())
-        if piece.text:
+        if piece.text or (piece.reply and self._scores and self._open == "text"):
             scores, self._scores = self._scores, []
             yield from self._write("text", piece.text, scores)
         for call in piece.tool_calls:
             yield from self._close()
             yield from self._call(call)
         if piece.reply:
-            yield from self._close()
+            yield from self._close(cut=piece.reply.finish_reason == "length")
 
     def _write(self, kind: Kind, text: str, scores: Sequence[Score]) -> Iterable[Event]:
         if kind != self._open:
@@ -68,7 +68,7 @@ class BlocksWriter(Writer):
         self._text.write(text)
         yield from self._grow(kind, text, scores)
 
-    def _close(self) -> Iterable[Event]:
+    def _close(self, *, cut: bool = False) -> Iterable[Event]:
         if self._open:
-            yield from self._end(self._open, self._text.getvalue())
+            yield from self._end(self._open, self._text.getvalue(), cut=cut)
             self._open = None

@@ -17,11 +17,12 @@ from deltaloom.server.dialects.fields import (
     Many,
     Schema,
     TemplateFields,
+    Unsupported,
     arguments_text,
     new_id,
     text_of,
 )
-from deltaloom.server.dialects.scores import score_entries
+from deltaloom.server.dialects.scores import ScoreEntries
 from deltaloom.server.job import Event, Job, Json
 
 
@@ -71,7 +72,7 @@ class ChatBody(ChoicesBody, ChatPrompt):
     tool_choice: NamedChoice | Literal["auto", "none", "required"] | None = None
     parallel_tool_calls: bool | None = None
     thinking_budget: int | None = Field(None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget"))
-    functions: None = None  # The form before `tools`, which must not be ignored in silence.
+    functions: Unsupported = None  # The form before `tools`.
 
     def job(self, llm: LLM) -> Job:
         choice = self.tool_choice
@@ -82,7 +83,7 @@ class ChatBody(ChoicesBody, ChatPrompt):
             "parallel_tool_calls": self.parallel_tool_calls,
             "thinking_budget": self.thinking_budget,
         }
-        settings |= self.sampling() | self.grammar() | self.prompt_settings()
+        settings |= self.sampling() | self.answer_format() | self.prompt_settings()
         messages = [message.as_message() for message in self.messages]
         return Job([messages], settings, ChatWriter(llm, self), bool(self.stream), self.n or 1)
 
@@ -126,8 +127,8 @@ class ChatWriter(ChoicesWriter):
         logprobs = self._logprobs(reply.scores)
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reply.finish_reason}
 
-    def _logprobs(self, scores: Iterable[Score]) -> Json | None:
-        return {"content": score_entries(self._llm, scores)} if self._scored else None
+    def _logprobs(self, scores: Sequence[Score]) -> Json | None:
+        return {"content": ScoreEntries(self._llm, scores)} if self._scored else None
 
 
 def _call(call: ToolCall) -> Json:

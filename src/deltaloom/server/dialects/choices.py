@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from deltaloom.chat.reply import Reply
 from deltaloom.llm import LLM
-from deltaloom.server.dialects.fields import Format, GenerationBody, new_id
+from deltaloom.server.dialects.fields import Format, GenerationBody, Unsupported, new_id
 from deltaloom.server.failures import ApiError
 from deltaloom.server.job import Event, Json, Writer
 
@@ -34,6 +34,8 @@ class StructuredOutputs(BaseModel):
 
     json_: Json | None = Field(None, alias="json")
     regex: str | None = None
+    choice: Unsupported = None
+    grammar: Unsupported = None
 
 
 class StreamOptions(BaseModel):
@@ -48,8 +50,11 @@ class ChoicesBody(GenerationBody):
     structured_outputs: StructuredOutputs | None = None
     json_schema: Json | None = Field(None, validation_alias=AliasChoices("json_schema", "guided_json"))
     regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
+    guided_choice: Unsupported = None
+    guided_grammar: Unsupported = None
+    grammar: Unsupported = None
 
-    def grammar(self) -> Json:
+    def answer_format(self) -> Json:
         structured = self.structured_outputs or StructuredOutputs(json=None)
         formatted = self.response_format.json_schema_setting() if self.response_format else None
         schemas = [schema for schema in (formatted, self.json_schema, structured.json_) if schema is not None]

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from itertools import chain
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -11,7 +12,7 @@ from deltaloom.engine.scores import Score
 from deltaloom.errors import RequestError
 from deltaloom.llm import LLM
 from deltaloom.server.dialects.choices import MOST_COPIES, ChoicesBody, ChoicesWriter
-from deltaloom.server.dialects.fields import TokenIds
+from deltaloom.server.dialects.fields import TokenIds, Unsupported
 from deltaloom.server.dialects.scores import LEAST_LOGPROB, score_table, token_text
 from deltaloom.server.job import Event, Job, Json
 
@@ -25,7 +26,7 @@ class CompletionBody(ChoicesBody):
     max_tokens: int | None = DEFAULT_MAX_TOKENS
     echo: bool | None = None
     logprobs: int | None = None
-    suffix: Literal[""] | None = None  # Filling in the middle must not be ignored in silence.
+    suffix: Unsupported = None
 
     def job(self, llm: LLM) -> Job:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -34,8 +35,8 @@ class CompletionBody(ChoicesBody):
             raise RequestError(f"a request may have at most {MOST_COPIES} choices, counting n for each prompt")
         score_prompt = bool(self.echo) and self.logprobs is not None
         settings = {"max_tokens": self.max_tokens, "logprobs": self.logprobs, "score_prompt": score_prompt}
-        settings |= self.sampling() | self.grammar()
-        return Job(prompts, settings, CompletionWriter(llm, self), bool(self.stream), self.n or 1)
+        settings |= self.sampling() | self.answer_format()
+        return Job(prompts, settings, CompletionWriter(llm, self), bool(self.stream), self.n or 1, echo=bool(self.echo))
 
 
 class CompletionWriter(ChoicesWriter):
@@ -78,10 +79,10 @@ class CompletionWriter(ChoicesWriter):
             offsets.append(self._offsets[index])
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._llm.token_bytes(token))
         return {
-            "tokens": [token_text(self._llm, token) for token in tokens],
+            "tokens": (token_text(self._llm, token) for token in tokens),
             "text_offset": offsets,
             "token_logprobs": [*nulls, *(max(score.logprob, LEAST_LOGPROB) for score in scores)],
-            "top_logprobs": [*nulls, *(score_table(self._llm, score) for score in scores)],
+            "top_logprobs": chain(nulls, (score_table(self._llm, score) for score in scores)),
         }
 
 

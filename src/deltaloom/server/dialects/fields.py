@@ -36,6 +36,14 @@ Stops = Annotated[list[Stop], Field(max_length=MOST_STOPS)]
 TokenIds = Annotated[list[Annotated[int, Field(strict=True)]], Field(fail_fast=True)]
 
 
+def _unused(value: Any) -> None:
+    if value:
+        raise ValueError("this field is not supported")
+
+
+Unsupported = Annotated[Any, AfterValidator(_unused)]  # A field whose neglect would change the answer in silence.
+
+
 class QueryBody(BaseModel):
     """A request that generates nothing."""
 
@@ -68,8 +76,9 @@ class GenerationBody(BaseModel):
     def sampling(self) -> Json:
         settings = {name: getattr(self, name) for name in (*SamplingOptions.__annotations__, "ignore_eos")}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        top_k = 0 if self.top_k == -1 else self.top_k  # vLLM's way to say all.
-        return settings | {"top_k": top_k, "stop": [stop for stop in stops if stop]}
+        # For vLLM and llama.cpp, -1 means all tokens, and any seed.
+        top_k, seed = 0 if self.top_k == -1 else self.top_k, None if self.seed == -1 else self.seed
+        return settings | {"top_k": top_k, "seed": seed, "stop": [stop for stop in stops if stop]}
 
 
 class TemplateFields(BaseModel):

@@ -115,7 +115,7 @@ class Conversation(TemplateFields):
             raise RequestError('each tool needs a "name"')
         settings = {
             "tools": [function_tool(tool.name, tool.description, tool.input_schema) for tool in tools],
-            "continue_final": self.messages[-1].role == "assistant",
+            "continue_final": self.messages[-1].role == "assistant" and not messages[-1].get("tool_calls"),
         }
         think = self.thinking is not None and self.thinking.type != "disabled"
         settings |= self.template(think, self.output_config.effort if self.output_config else None)
@@ -139,7 +139,8 @@ class MessagesBody(GenerationBody, Conversation):
         }
         settings["stop"] += filter(None, self.stop_sequences or ())
         skipped = [str(tool.type) for tool in self.tools or () if tool.hosted]
-        return Job([messages], settings, MessagesWriter(self.model or llm.name), bool(self.stream), 1, skipped)
+        writer = MessagesWriter(self.model or llm.name, self.max_tokens)
+        return Job([messages], settings, writer, bool(self.stream), 1, skipped)
 
 
 class CountBody(QueryBody, Conversation):

@@ -17,8 +17,9 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class MessagesWriter(BlocksWriter):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, max_tokens: int | None) -> None:
         super().__init__()
+        self._max_tokens = max_tokens
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
     def opening(self, prompts: Sequence[Sequence[int]]) -> Iterable[Event]:
@@ -30,7 +31,7 @@ class MessagesWriter(BlocksWriter):
         return [{"type": "ping"}]
 
     def closing(self, replies: Sequence[Reply]) -> Iterable[Event]:
-        yield {"type": "message_delta", "delta": _ending(replies[0]), "usage": _usage(replies[0])}
+        yield {"type": "message_delta", "delta": self._ending(replies[0]), "usage": _usage(replies[0])}
         yield {"type": "message_stop"}
 
     def failure(self, error: ApiError) -> Iterable[Event]:
@@ -42,7 +43,7 @@ class MessagesWriter(BlocksWriter):
     def _grow(self, kind: Kind, text: str, scores: Sequence[Score]) -> Iterable[Event]:
         yield self._event("delta", delta={"type": f"{_FIELDS[kind]}_delta", _FIELDS[kind]: text})
 
-    def _end(self, kind: Kind, text: str) -> Iterable[Event]:
+    def _end(self, kind: Kind, text: str, *, cut: bool) -> Iterable[Event]:
         if kind == "reasoning":
             yield self._event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
         yield self._event("stop")
@@ -56,7 +57,14 @@ class MessagesWriter(BlocksWriter):
         self._blocks.append(block | {"input": call.arguments})
 
     def _finished(self, reply: Reply) -> Json:
-        return {**self._head, "content": self._blocks, **_ending(reply), "usage": _usage(reply)}
+        return {**self._head, "content": self._blocks, **self._ending(reply), "usage": _usage(reply)}
+
+    def _ending(self, reply: Reply) -> Json:
+        if reply.finish_reason == "stop" and reply.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_string}
+        if reply.finish_reason == "length" and reply.usage.completion_tokens != self._max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
+        return {"stop_reason": _STOP_REASONS[reply.finish_reason], "stop_sequence": None}
 
     def _event(self, name: str, **fields: Json) -> Json:
         return {"type": f"content_block_{name}", "index": len(self._blocks), **fields}
@@ -65,12 +73,6 @@ class MessagesWriter(BlocksWriter):
 def _block(kind: Kind, text: str, signature: str) -> Json:
     block = {"type": _FIELDS[kind], _FIELDS[kind]: text}
     return block | {"signature": signature} if kind == "reasoning" else block
-
-
-def _ending(reply: Reply) -> Json:
-    if reply.finish_reason == "stop" and reply.stop_string:
-        return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_string}
-    return {"stop_reason": _STOP_REASONS[reply.finish_reason], "stop_sequence": None}
 
 
 def _usage(reply: Reply) -> Json:

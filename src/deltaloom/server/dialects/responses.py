@@ -68,6 +68,7 @@ class ResponsesBody(GenerationBody, TemplateFields):
     text: TextOptions | None = None
     include: Many[str] | None = None
     top_logprobs: int | None = None
+    metadata: Json | None = None
     previous_response_id: str | None = None
     conversation: Json | str | None = None
     background: bool | None = None
@@ -102,8 +103,8 @@ class ResponsesBody(GenerationBody, TemplateFields):
     def _echo(self, llm: LLM) -> Json:
         """The fields that a response repeats."""
         defaults = {"model": llm.name, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-        names = {*defaults, "instructions", "max_output_tokens", "temperature", "top_p"}
-        return defaults | self.model_dump(include=names, exclude_none=True, exclude_defaults=True)
+        names = {*defaults, "instructions", "max_output_tokens", "metadata", "temperature", "top_p"}
+        return defaults | self.model_dump(include=names, exclude_none=True, exclude_unset=True)
 
 
 def _messages(items: Sequence[InputItem], toolbox: Toolbox) -> list[Json]:

@@ -15,12 +15,14 @@ INPUT = "input"  # The one parameter of a custom tool, which takes free text.
 _TAKES_TEXT = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 
 
-class InputFormat(BaseModel):
+class InputFormat(BaseModel, extra="allow"):
     syntax: str = ""
     definition: str | None = None
 
 
-class Member(BaseModel):
+class Member(BaseModel, extra="allow"):
+    """It keeps the fields that are not read, since a response repeats its tools."""
+
     type: str
     name: str = ""
     description: str | None = None

@@ -12,11 +12,12 @@ from deltaloom.llm import LLM
 from deltaloom.server.dialects.blocks import BlocksWriter, Kind
 from deltaloom.server.dialects.fields import new_id
 from deltaloom.server.dialects.responses_tools import Toolbox
-from deltaloom.server.dialects.scores import score_entries
+from deltaloom.server.dialects.scores import ScoreEntries
 from deltaloom.server.failures import ApiError
 from deltaloom.server.job import Event, Json
 
 _PARTS = {"reasoning": "reasoning_text", "text": "output_text"}
+_FAULTS = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponsesWriter(BlocksWriter):
@@ -26,7 +27,7 @@ class ResponsesWriter(BlocksWriter):
         self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), **echo}
         self._numbers = count()
         self._item_id = ""
-        self._logprobs: list[Json] = []
+        self._spoken: list[Score] = []  # Of the open item.
 
     def opening(self, prompts: Sequence[Sequence[int]]) -> Iterable[Event]:
         return [self._event("created", response=self._response("in_progress")), *self.ping()]
@@ -39,24 +40,23 @@ class ResponsesWriter(BlocksWriter):
         return [self._event(response["status"], response=response)]
 
     def failure(self, error: ApiError) -> Iterable[Event]:
-        fault = {"code": "server_error", "message": error.message}
+        fault = {"code": _FAULTS.get(error.status, "server_error"), "message": error.message}
         return [self._event("failed", response=self._response("failed", error=fault))]
 
     def _start(self, kind: Kind) -> Iterable[Event]:
-        self._item_id, self._logprobs = new_id("rs_" if kind == "reasoning" else "msg_"), []
+        self._item_id, self._spoken = new_id("rs_" if kind == "reasoning" else "msg_"), []
         yield self._item_event("output_item.added", item=self._item(kind, "in_progress", []))
         yield self._part_event("content_part.added", part=self._part(kind, ""))
 
     def _grow(self, kind: Kind, text: str, scores: Sequence[Score]) -> Iterable[Event]:
-        logprobs = score_entries(self._llm, scores)
-        self._logprobs += logprobs
-        yield self._part_event(f"{_PARTS[kind]}.delta", delta=text, **_scored(kind, logprobs))
+        self._spoken += scores
+        yield self._part_event(f"{_PARTS[kind]}.delta", delta=text, **self._logprobs(kind, scores))
 
-    def _end(self, kind: Kind, text: str) -> Iterable[Event]:
+    def _end(self, kind: Kind, text: str, *, cut: bool) -> Iterable[Event]:
         part = self._part(kind, text)
-        yield self._part_event(f"{_PARTS[kind]}.done", text=text, **_scored(kind, self._logprobs))
+        yield self._part_event(f"{_PARTS[kind]}.done", text=text, **self._logprobs(kind, self._spoken))
         yield self._part_event("content_part.done", part=part)
-        yield self._done(self._item(kind, "completed", [part]))
+        yield self._done(self._item(kind, "incomplete" if cut else "completed", [part]))
 
     def _call(self, call: ToolCall) -> Iterable[Event]:
         item = {"id": new_id("fc_"), "call_id": new_id("call_"), **self._toolbox.call_item(call)}
@@ -92,8 +92,11 @@ class ResponsesWriter(BlocksWriter):
         return {"id": self._item_id, **form, "status": status, "content": content}
 
     def _part(self, kind: Kind, text: str) -> Json:
-        notes = {"annotations": [], "logprobs": list(self._logprobs)} if kind == "text" else {}
-        return {"type": _PARTS[kind], "text": text, **notes}
+        notes: Json = {"annotations": []} if kind == "text" else {}
+        return {"type": _PARTS[kind], "text": text, **notes, **self._logprobs(kind, self._spoken)}
+
+    def _logprobs(self, kind: Kind, scores: Sequence[Score]) -> Json:
+        return {"logprobs": ScoreEntries(self._llm, tuple(scores))} if kind == "text" else {}
 
     def _done(self, item: Json) -> Json:
         event = self._item_event("output_item.done", item=item)
@@ -108,7 +111,3 @@ class ResponsesWriter(BlocksWriter):
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
-
-
-def _scored(kind: Kind, logprobs: list[Json]) -> Json:
-    return {"logprobs": logprobs} if kind == "text" else {}

@@ -1,6 +1,7 @@
 """Logprobs in OpenAI's forms."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from itertools import starmap
 
 from deltaloom.engine.scores import Score
 from deltaloom.llm import LLM
@@ -18,16 +19,19 @@ def token_text(llm: LLM, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def score_entries(llm: LLM, scores: Iterable[Score]) -> list[Json]:
-    """As chat completions and responses have them."""
+class ScoreEntries:
+    """As chat completions and responses have them. Each is made as it is written, since all would take megabytes."""
 
-    def entry(token: int, logprob: float) -> Json:
-        text, data = token_text(llm, token), list(llm.token_bytes(token))
+    def __init__(self, llm: LLM, scores: Sequence[Score]) -> None:
+        self._llm, self._scores = llm, scores
+
+    def __iter__(self) -> Iterator[Json]:
+        for score in self._scores:
+            yield self._entry(score.token, score.logprob) | {"top_logprobs": [*starmap(self._entry, score.top)]}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        text, data = token_text(self._llm, token), list(self._llm.token_bytes(token))
         return {"token": text, "bytes": data, "logprob": max(logprob, LEAST_LOGPROB)}
-
-    return [
-        entry(score.token, score.logprob) | {"top_logprobs": [entry(*rival) for rival in score.top]} for score in scores
-    ]
 
 
 def score_table(llm: LLM, score: Score) -> dict[str, float]:

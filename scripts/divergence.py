@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare how far the CPU back end and llama.cpp are from the float model, on one GGUF and the same tokens.
+"""Compare how far a back end and llama.cpp are from the float model, on one GGUF and the same tokens.
 
     divergence.py CHECKPOINT_DIR GGUF TEXT_FILE --against LLAMA_BIN_DIR --oracle PYTHON --cache DIR [--chunks 8]
 
@@ -91,12 +91,13 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--against", type=Path, required=True, help="the folder that holds llama-perplexity")
     add_oracle_arguments(parser)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--limit", type=float, default=1.1)
     args = parser.parse_args()
 
     tokens, records = read_peer(run_peer(args.against, args.gguf, args.text, args.chunks, args.cache))
-    with LLM(args.gguf, device="cpu", slots=1, context=CHUNK) as llm:
+    with LLM(args.gguf, device=args.device, slots=1, context=CHUNK) as llm:
         if bos := llm.tokenize(""):  # The peer starts each chunk with it, but saves the token that it replaced.
             tokens[:, 0] = bos[0]
         tokens = tokens[:, :-1]

@@ -57,7 +57,7 @@ def same_logits(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     assert all(len(set(digests)) == 1 for digests in seen.values())
 
 
-@pytest.fixture(scope="session", params=["reference", "cpu"])
+@pytest.fixture(scope="session", params=["reference", "cpu", "vulkan"])
 def device(request: pytest.FixtureRequest) -> str:
     return request.param
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from deltaloom.backends.host import HostProgram
 from deltaloom.formats.tensor import NUMPY_TYPES
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Extent
@@ -16,7 +17,7 @@ def next_token(tokens: list[int], vocab: int) -> int:
     return (sum(tokens) + len(tokens)) % vocab
 
 
-class SummingProgram:
+class SummingProgram(HostProgram):
     """Its state is the sum of a slot's tokens, so a row that is lost, repeated or misplaced changes the output."""
 
     def __init__(self, plan: Plan) -> None:

@@ -2,7 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from deltaloom.errors import CheckpointError, ContextError, DeltaloomError, ModelError, OptionError, RequestError
+from deltaloom.errors import (
+    CheckpointError,
+    ContextError,
+    DeltaloomError,
+    DeviceError,
+    ModelError,
+    OptionError,
+    RequestError,
+)
 
 if TYPE_CHECKING:
     from deltaloom.engine.checkpoint import Checkpoint
@@ -14,6 +22,7 @@ __all__ = [
     "CheckpointError",
     "ContextError",
     "DeltaloomError",
+    "DeviceError",
     "ModelError",
     "OptionError",
     "RequestError",

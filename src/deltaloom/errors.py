@@ -13,6 +13,10 @@ class OptionError(DeltaloomError, ValueError):
     """An engine option is out of range, or asks for more than this machine has."""
 
 
+class DeviceError(DeltaloomError):
+    """There is no GPU that can run the model, or the one that did has failed."""
+
+
 class RequestError(DeltaloomError, ValueError):
     """A prompt, a message or a sampling setting cannot be used."""
 

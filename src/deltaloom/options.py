@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin, get
 
 from deltaloom.errors import DeltaloomError
 
-Device = Literal["auto", "cpu", "reference"]
+Device = Literal["auto", "cpu", "vulkan", "reference"]
 Quant = Literal["q8", "q6", "q4"]
 Kv = Literal["f16", "q8"]
 Drafter = Literal["auto", "mtp", "lookup"]
@@ -47,7 +47,7 @@ class Option:
 
 
 class EngineOptions(TypedDict, total=False):
-    device: Annotated[Device | None, Option("Where to compute. Default: auto.")]
+    device: Annotated[Device | None, Option("Where to compute. Default: auto, a GPU if one can run the model.")]
     threads: Annotated[int | None, Option("Compute threads. Default: the cores that this process may use.", 1, 1024)]
     context: Annotated[int | None, Option("The most tokens in one sequence. Default: what fits in memory.", 2)]
     slots: Annotated[int | None, Option("Sequences in one step. Default: what fits, up to 8; 1 for run.", 1, 256)]

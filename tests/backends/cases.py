@@ -107,14 +107,15 @@ def random_blocks(net: Net, dtype: DType, width: int, depth: int) -> Tensor:
 
 
 def exact_activations(net: Net, dtype: DType, depth: int) -> NDArray[np.float32]:
-    """Rows that lose nothing as int8 blocks, with a scale for each block. One block is all zeros."""
+    """Rows that lose nothing in int8, with a scale for each block or for each 32 columns. One block is all zeros."""
     if dtype in FLOAT_TYPES:
         return net.normal(net.rows, depth)
-    codes = net.random.integers(-126, 127, size=(net.rows, depth // dtype.block, dtype.block))
-    peaks = net.random.integers(dtype.block, size=(*codes.shape[:2], 1))
-    np.put_along_axis(codes, peaks, net.random.choice([-127, 127], peaks.shape), axis=2)
+    codes = net.random.integers(-126, 127, size=(net.rows, depth // dtype.block, dtype.block // 32, 32))
+    peaks = net.random.integers(32, size=(*codes.shape[:3], 1))
+    np.put_along_axis(codes, peaks, net.random.choice([-127, 127], peaks.shape), axis=3)
     codes[-1, 0] = 0
-    return (codes * 2.0 ** net.random.integers(-8, -4, size=peaks.shape)).reshape(net.rows, depth).astype(np.float32)
+    scales = 2.0 ** net.random.integers(-8, -4, size=(*codes.shape[:2], 1, 1))
+    return (codes * scales).reshape(net.rows, depth).astype(np.float32)
 
 
 def boundary_state(net: Net, name: str, *shape: int) -> State:

@@ -1,5 +1,6 @@
 """Builds small plans with their data, and runs them on any back end."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,11 +11,13 @@ from numpy.typing import NDArray
 
 from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.cpu.program import CpuProgram
-from deltaloom.backends.program import Program
+from deltaloom.backends.program import Program, Span
 from deltaloom.backends.reference.program import ReferenceProgram
 from deltaloom.backends.step import Chunk, write_batch
+from deltaloom.backends.vulkan.device import default_gpu
+from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.formats.dtypes import F32
-from deltaloom.formats.tensor import Tensor
+from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
 from deltaloom.plan.buffers import Buffer, Dim, Role
 from deltaloom.plan.builder import Builder, Stash, State, Weight
 from deltaloom.plan.contract import KernelSpec
@@ -42,8 +45,24 @@ def on_cpu(isa: str) -> Backend:
     return lambda plan, tensors, threads=2: CpuProgram(plan, tensors, threads, isa=ISAS[isa])
 
 
+def on_vulkan(plan: Plan, tensors: Mapping[str, Tensor], threads: int = 1) -> Program:
+    return VulkanProgram(plan, tensors, default_gpu())
+
+
 # Every entry is held to the reference by the whole suite.
-BACKENDS: dict[str, Backend] = {f"cpu-{isa}": on_cpu(isa) for isa in ISAS}
+BACKENDS: dict[str, Backend] = {f"cpu-{isa}": on_cpu(isa) for isa in ISAS} | {"vulkan": on_vulkan}
+
+
+def fetch(program: Program, name: str) -> NDArray[Any]:
+    """A copy of an output, a state or a stash, in the plan's shape."""
+    shape = program.plan.buffers[name].extents(program.plan.sizes)
+    return program.read(Span(name, 0, math.prod(shape))).reshape(shape).copy()
+
+
+def fill(program: Program, name: str, values: Any) -> None:
+    buffer = program.plan.buffers[name]
+    whole = np.broadcast_to(np.asarray(values, NUMPY_TYPES[buffer.dtype]), buffer.extents(program.plan.sizes))
+    program.write(Span(name, 0, whole.size), whole.flatten())
 
 
 def fixed(size: int) -> Dim:
@@ -119,7 +138,7 @@ class Net:
     def load(self, backend: Backend, threads: int = 2) -> Program:
         program = backend(self.plan(), self._tensors, threads)
         for name, initial in self._states.items():
-            program.view(name)[...] = initial.reshape(program.view(name).shape)
+            fill(program, name, initial)
         return program
 
     def run(self, backend: Backend, threads: int = 2) -> Results:
@@ -127,7 +146,7 @@ class Net:
 
         Rows that a batch does not use hold NaN, so a kernel that reads or writes too far changes the results.
         """
-        plan, results = self.plan(), {}
+        plan = self.plan()
         outputs = {name: [] for name, buffer in plan.used.items() if buffer.role is Role.OUTPUT}
         used = dict.fromkeys(self._inputs, 0)
         with closing(self.load(backend, threads)) as program:
@@ -142,12 +161,11 @@ class Net:
                     listed = np.random.default_rng(extent.rows).integers(plan.sizes["vocab"], size=LISTED)
                     program.view("shortlist")[extent.rows :] = listed[extent.rows :]
                 for name in outputs:
-                    program.view(name)[...] = np.nan if plan.buffers[name].dtype == F32 else -1
+                    fill(program, name, np.nan if plan.buffers[name].dtype == F32 else -1)
                 program.run(extent)
                 for name, steps in outputs.items():
-                    steps.append(program.view(name).copy())
-            for name, initial in self._states.items():
-                results[name] = program.view(name).reshape(initial.shape).copy()
+                    steps.append(fetch(program, name))
+            results = {name: fetch(program, name) for name in self._states}
         return results | {name: np.stack(steps) for name, steps in outputs.items()}
 
 

@@ -17,7 +17,7 @@ from deltaloom.models.decoder import build_plan
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity, Extent
 from tests.backends.cases import encoded
-from tests.backends.harness import assert_same_bits, reference
+from tests.backends.harness import assert_same_bits, fetch, fill, reference
 from tests.conftest import TINY
 
 LENGTH = 270  # Past the edge of attention's first segment.
@@ -96,7 +96,7 @@ class Model:
         program = backend(build_plan(self.spec, self.tensors, CAPACITY, self.kv), self.tensors, threads)
         for name, buffer in program.plan.used.items():
             if buffer.role is Role.STATE:
-                program.view(name)[...] = -128 if buffer.dtype == dtypes.I8 else np.nan
+                fill(program, name, -128 if buffer.dtype == dtypes.I8 else np.nan)
         return closing(program)
 
     def prompt(self, seed=0):
@@ -151,7 +151,7 @@ def test_q8_kv_changes_the_logits_but_little(backend, tiny_checkpoint):
 def test_a_token_costs_the_same_bytes_of_kv_to_keep_and_to_attend_to(any_backend, kv, head_bytes):
     with Model(LLAMA, seeded_tensors(LLAMA), kv).load(any_backend) as program:
         plan = program.plan
-        kept = sum(program.view(name)[0].nbytes for name, buffer in plan.used.items() if buffer.role is Role.STATE)
+        kept = sum(fetch(program, name)[0].nbytes for name, buffer in plan.used.items() if buffer.role is Role.STATE)
     short, long = (plan.cost(Extent(1, 1, 1, length, length)).memory_read_bytes for length in (1, 2))
     assert kept / PAGE_TOKENS == long - short == 2 * 2 * 3 * head_bytes
 

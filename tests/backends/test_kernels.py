@@ -29,6 +29,10 @@ def test_every_kernel_has_a_case_of_its_own_in_every_type():
 
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_final_states_match_the_reference(backend, name):
+    assert_matches_the_reference(backend, name)
+
+
+def assert_matches_the_reference(backend, name):
     net, expected = prepared(name)
     for buffer, actual in net.run(backend).items():
         if actual.dtype == np.float32 and actual.size:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
+from deltaloom.backends.host import HostProgram
 from deltaloom.backends.load import load_program
 from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.engine.disk import DiskTier
@@ -59,7 +59,7 @@ def some_tokens(length: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(0, 700, 16384)[:length].tolist()
 
 
-class Toy:
+class Toy(HostProgram):
     """Its memory starts as noise. As in a model, a state is a function of the tokens before it.
 
     `arrays` has the plan's shapes. With `split`, the store sees each page with its token axis split and transposed.
@@ -74,7 +74,10 @@ class Toy:
                 shape = shape[0], shape[1] // 16, width, 16
             noise = random.integers(-100, 0, shape, np.int8).astype(NUMPY_TYPES[buffer.dtype])
             self.views[name] = noise.swapaxes(2, 3) if len(shape) == 4 else noise
-        self.store = StateStore(SimpleNamespace(view=self.views.__getitem__), self.plan)
+        self.store = StateStore(self, self.plan)
+
+    def view(self, name: str) -> np.ndarray:
+        return self.views[name]
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -109,7 +112,7 @@ class Toy:
     def bytes_after(self, tokens: Sequence[int]) -> bytes:
         return b"".join(value.tobytes() for value in self.state_after(tokens).values())
 
-    def read(self, place: Place) -> bytes:
+    def stored(self, place: Place) -> bytes:
         return b"".join(self.store.read(place, self.store.ports))
 
 
@@ -139,7 +142,7 @@ def restored_length(folder, tokens):
                 stored.restore(toy.store, place_of(stored.length, 1))
             except CheckpointError:
                 continue
-            assert toy.read(place_of(stored.length, 1)) == toy.bytes_after(tokens[: stored.length])
+            assert toy.stored(place_of(stored.length, 1)) == toy.bytes_after(tokens[: stored.length])
             return stored.length
     raise AssertionError("a bad checkpoint is found again and again")
 

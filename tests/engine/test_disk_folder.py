@@ -117,7 +117,7 @@ def test_a_read_only_disk_costs_one_warning_and_is_still_read(tmp_path, monkeypa
     with reopened(tmp_path, toy) as tier:
         tier.offer(tokens, toy.compute(tokens), lambda: True)
     tier.find(tokens, 0).restore(toy.store, place_of(300, 1))
-    assert toy.read(place_of(300, 1)) == toy.bytes_after(tokens[:300])
+    assert toy.stored(place_of(300, 1)) == toy.bytes_after(tokens[:300])
     assert len(caplog.records) == 1 and "Read-only" in caplog.text
 
 

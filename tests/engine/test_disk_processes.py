@@ -52,7 +52,7 @@ def restore_all(tier: DiskTier, toy: Toy) -> int:
         while stored := tier.find(tokens, 0):
             place, tokens = place_of(stored.length), tokens[: stored.length]
             stored.restore(toy.store, place)
-            assert toy.read(place) == toy.bytes_after(tokens)
+            assert toy.stored(place) == toy.bytes_after(tokens)
             tokens, count = tokens[:-1], count + 1
     return count
 

@@ -14,6 +14,7 @@ from deltaloom.engine.store import Place, StateStore
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Capacity
+from tests.backends.harness import fetch
 
 LENGTH, VOCAB, LANES = 100, 832, 3
 SPARE = LANES  # A slot for snapshots.
@@ -114,10 +115,10 @@ def test_logits_and_flushed_state_equal_plain_decode_whatever_is_accepted(device
 def test_a_verify_leaves_the_stored_state_alone_until_its_stash_would_overflow(device):
     with closing(Rig.load(device, 4)) as rig:
         run_step(rig.program, [rig.chunk(0, 0, TEXT[:5])])
-        stored, changes = rig.program.view("layers.0.delta_state")[0], []
+        changes = []
         for at in range(5, 11):
-            before, carry = stored.copy(), rig.store.stashes.carry(0, 5)
+            before, carry = fetch(rig.program, "layers.0.delta_state"), rig.store.stashes.carry(0, 5)
             run_step(rig.program, [replace(rig.chunk(0, at, TEXT[at : at + 5]), carry=carry)])
             rig.store.stashes.accept(0, carry, 1)
-            changes.append(bool((stored != before).any()))
+            changes.append(bool((fetch(rig.program, "layers.0.delta_state") != before).any()))
     assert changes == [False, False, False, False, True, False]

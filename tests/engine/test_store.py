@@ -1,13 +1,12 @@
 import io
 from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from deltaloom.engine import store
-from deltaloom.engine.store import Place, StateStore
+from deltaloom.engine.store import Place
 from deltaloom.errors import PlanError
 from tests.engine.states import Network, Toy, place_of, some_tokens
 
@@ -86,18 +85,3 @@ def test_a_copy_out_of_range_is_refused():
     for copy in lambda: states.copy_slot(0, -1), lambda: states.copy_page(64, 0, 1), lambda: states.copy_page(0, 1, 65):
         with pytest.raises(PlanError):
             copy()
-
-
-@pytest.mark.parametrize(
-    ("view", "reason"),
-    [
-        (np.zeros((3, 8), np.float32)[:, :4], "not one contiguous component"),
-        (np.broadcast_to(np.zeros(4, np.float32), (3, 4)), "not one contiguous component"),
-        (np.zeros((3, 4), np.float16), "type and shape"),
-        (np.zeros((4, 3), np.float32), "type and shape"),
-    ],
-)
-def test_memory_that_is_not_the_plans_tensor_is_refused(view, reason):
-    toy = Toy()
-    with pytest.raises(PlanError, match=reason):
-        StateStore(SimpleNamespace(view=(toy.views | {"value": view}).get), toy.plan)

@@ -8,6 +8,7 @@ from deltaloom.backends.load import load_program
 from deltaloom.engine.sizing import fit
 from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
+from tests.backends.harness import fetch
 
 LARGE = Path(__file__).parents[3] / "shared" / "data" / "configs" / "Qwen3.5-27B.json"
 
@@ -20,8 +21,12 @@ def test_each_size_follows_its_formula_and_is_what_the_program_holds(tiny_checkp
     assert sizes == StashSizes(3 * row * 8, 3 * row * 256, 3 * row * 512, 3 * row * 1024, row * 256, 16 * slots)
     with closing(load_program(device, fitted.plan, tiny_checkpoint.tensors, 1)) as program:
         for kind, nbytes in asdict(sizes).items():
-            assert nbytes == sum(program.view(name).nbytes for name in program.plan.used if name.endswith(kind))
-    assert 0 <= fitted.memory.allocations["stashes"] - (sizes.total_bytes - sizes.carries) < 13 * 4096  # Whole pages.
+            assert nbytes == sum(fetch(program, name).nbytes for name in program.plan.used if name.endswith(kind))
+    assert (
+        0
+        <= (fitted.memory.gpu or fitted.memory.allocations)["stashes"] - (sizes.total_bytes - sizes.carries)
+        < 13 * 4096
+    )  # Whole pages.
 
 
 def test_without_drafting_there_are_no_stashes_and_no_head(tiny_checkpoint):

@@ -11,10 +11,14 @@ from deltaloom.plan.plan import Plan
 
 
 class Footprint(Protocol):
-    """One plan on one back end. Both methods take the plan's sizes at any capacity, and give bytes by part."""
+    """One plan on one back end. The methods take the plan's sizes at any capacity, and give bytes by part."""
 
     def allocations(self, sizes: Sizes) -> Counter[str]:
-        """Exactly what the program allocates."""
+        """Exactly what the program allocates in the host's memory."""
+
+    def gpu_allocations(self, sizes: Sizes) -> Counter[str]:
+        """The same on a GPU."""
+        return Counter()
 
     def allowances(self, sizes: Sizes, *, quantising: bool) -> Counter[str]:
         """Bounds on what it takes from the heap besides. `quantising` means that weights are encoded as they load."""

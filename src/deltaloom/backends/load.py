@@ -1,16 +1,48 @@
 """Chooses a back end by name. Each is imported only when chosen."""
 
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
 from deltaloom.backends.footprint import Footprint
 from deltaloom.backends.program import Program, Progress, silent
+from deltaloom.errors import DeviceError
 from deltaloom.formats.tensor import Tensor
 from deltaloom.options import Device
 from deltaloom.plan.plan import Plan
 
+_GPU_FILES = "dri/renderD*", "nvidia*", "dxg", "kgsl*", "mali*"  # Under /dev. On Linux, a GPU has one of them.
 
-def choose_device(device: Device) -> Device:
-    return "cpu" if device == "auto" else device
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU that works. `free_bytes` is None if it has no memory of its own, and uses the host's."""
+
+    name: str
+    free_bytes: int | None
+
+
+def has_real_gpu() -> bool:
+    """A software driver does not count. Where there can be no GPU, this loads no library."""
+    if not find_spec("wgpu") or (sys.platform == "linux" and not any(any(Path("/dev").glob(n)) for n in _GPU_FILES)):
+        return False
+    from deltaloom.backends.vulkan.device import best_adapter, is_software
+
+    with suppress(DeviceError):
+        return not is_software(best_adapter())
+    return False
+
+
+def open_card() -> Card:
+    """Raises a `DeviceError` that says why there is none."""
+    from deltaloom.backends.selftest import require_sound
+    from deltaloom.backends.vulkan.device import default_gpu
+
+    require_sound(gpu := default_gpu())
+    return Card(gpu.name, gpu.free_bytes() if gpu.is_discrete else None)
 
 
 def footprint_of(device: Device, plan: Plan, threads: int) -> Footprint:
@@ -19,6 +51,11 @@ def footprint_of(device: Device, plan: Plan, threads: int) -> Footprint:
         from deltaloom.backends.reference.footprint import ReferenceFootprint
 
         return ReferenceFootprint(plan)
+    if device == "vulkan":
+        from deltaloom.backends.vulkan.device import default_gpu
+        from deltaloom.backends.vulkan.footprint import VulkanFootprint
+
+        return VulkanFootprint.of(plan, default_gpu())
     from deltaloom.backends.cpu.footprint import CpuFootprint
 
     return CpuFootprint.of(plan, threads)
@@ -37,6 +74,11 @@ def load_program(
         from deltaloom.backends.reference.program import ReferenceProgram
 
         return ReferenceProgram(plan, tensors)
+    if device == "vulkan":
+        from deltaloom.backends.vulkan.device import default_gpu
+        from deltaloom.backends.vulkan.program import VulkanProgram
+
+        return VulkanProgram(plan, tensors, default_gpu(), progress)
     from deltaloom.backends.cpu.program import CpuProgram
 
     return CpuProgram(plan, tensors, threads, progress, compiler_bytes=compiler_bytes)

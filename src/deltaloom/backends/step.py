@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.program import Program
+from deltaloom.backends.program import Program, Span
 from deltaloom.errors import PlanError
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.inputs import PAGE_TOKENS, Extent, Phase
@@ -77,20 +77,33 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Outputs:
-    """A token and its unedited logits for each draw of the batch, in order. `logits` is valid until the next step."""
+    """A token for each draw of the batch, in order, and its unedited logit.
+
+    Whole rows of logits stay with the program, which may be a GPU, until they are asked for. Ask before the next step.
+    """
 
     tokens: list[int]
-    logits: NDArray[np.float32]
+    token_logits: list[float]
+    program: Program
+    rows: range
 
     def __getitem__(self, rows: slice) -> "Outputs":
-        return Outputs(self.tokens[rows], self.logits[rows])
+        return Outputs(self.tokens[rows], self.token_logits[rows], self.program, self.rows[rows])
+
+    @property
+    def logits(self) -> NDArray[np.float32]:
+        vocab = self.program.plan.sizes["vocab"]
+        return self.program.read(Span("logits", self.rows.start * vocab, self.rows.stop * vocab)).reshape(-1, vocab)
+
+    def logits_of(self, row: int) -> NDArray[np.float32]:
+        return self[row : row + 1].logits.ravel()
 
 
 def run_step(program: Program, batch: Sequence[Chunk], phase: Phase = "model") -> Outputs:
     """Advances every sequence of the batch. A batch that is refused changes no state."""
     extent = write_batch(program, batch, phase)
     program.run(extent)
-    return Outputs(program.view("sampled")[: extent.outputs].tolist(), program.view("logits")[: extent.outputs])
+    return Outputs(*program.drawn(extent.outputs), program, range(extent.outputs))
 
 
 def write_shortlist(program: Program, tokens: NDArray[np.int32]) -> None:

@@ -6,6 +6,7 @@ The allowances are measured with CPython on Linux, as docs/memory.md describes.
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deltaloom.backends.footprint import Footprint
 from deltaloom.options import EngineOptions
@@ -44,10 +45,15 @@ def text_bytes(context: int) -> int:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes by part. `allocations` are exact, and `allowances` are bounds."""
+    """Bytes by part. `allocations` are exact, and `allowances` are bounds. Both are in the host's memory.
+
+    `gpu` is exact too. It counts towards the host's total unless the GPU has memory of its own.
+    """
 
     allocations: Mapping[str, int]
     allowances: Mapping[str, int]
+    gpu: Mapping[str, int]
+    gpu_apart: bool
 
     @property
     def parts(self) -> dict[str, int]:
@@ -55,7 +61,15 @@ class MemoryPlan:
 
     @property
     def total_bytes(self) -> int:
-        return sum(self.parts.values())
+        return sum(self.parts.values()) + self.gpu_bytes - self.card_bytes
+
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(self.gpu.values())
+
+    @property
+    def card_bytes(self) -> int:
+        return self.gpu_bytes * self.gpu_apart
 
     @property
     def idle_bytes(self) -> int:
@@ -63,7 +77,27 @@ class MemoryPlan:
         return self.allowances["interpreter"] + self.allowances["tokenizer"]
 
 
-def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, gguf: bool) -> MemoryPlan:
+class Room(NamedTuple):
+    """Bytes of the host's memory, and of a card's own."""
+
+    host: int
+    card: int
+
+    @staticmethod
+    def of(memory: MemoryPlan) -> "Room":
+        return Room(memory.total_bytes, memory.card_bytes)
+
+    def holds(self, memory: MemoryPlan) -> bool:
+        return memory.total_bytes <= self.host and memory.card_bytes <= self.card
+
+    def towards(self, most: "Room", share: float) -> "Room":
+        """With that share of what is left below `most`."""
+        return Room(*(min(used + int(share * (top - used)), top) for used, top in zip(self, most, strict=True)))
+
+
+def plan_memory(
+    footprint: Footprint, sizes: Sizes, options: EngineOptions, *, gguf: bool, gpu_apart: bool
+) -> MemoryPlan:
     """`gguf` says where the tokenizer comes from."""
     vocab, context = sizes["vocab"], sizes["context"]
     request = REQUEST_BYTES + HELD_TOKEN_BYTES * context + PENALISED_TOKEN_BYTES * min(context, vocab)
@@ -78,10 +112,10 @@ def plan_memory(footprint: Footprint, sizes: Sizes, options: EngineOptions, *, g
     allowances.update(footprint.allowances(sizes, quantising=bool(options.get("quant"))))
     if sizes["shortlist"]:
         allowances["shortlist"] = vocab * SHORTLIST_TOKEN_BYTES
-    allocations = footprint.allocations(sizes)
+    allocations, gpu = footprint.allocations(sizes), footprint.gpu_allocations(sizes)
     if options.get("cache_dir"):
-        allowances["disk"] = min(DISK_BYTES, allocations["weights"] + allocations["state"])
+        allowances["disk"] = min(DISK_BYTES, sum((allocations + gpu)[part] for part in ("weights", "state")))
     if not gguf:  # Parsing ends before the first step, so it can use what only steps will touch.
         untouched = sum(allocations[part] for part in ("state", "snapshots", "kv", "tables"))
         allowances["tokenizer"] += max(vocab * PARSED_TOKEN_BYTES - untouched, 0)
-    return MemoryPlan(dict(allocations), dict(allowances))
+    return MemoryPlan(dict(allocations), dict(allowances), dict(gpu), gpu_apart)

@@ -71,7 +71,7 @@ class Job:
             request.logits[first : first + len(outputs.tokens)] = outputs.logits
         if request.score_prompt:  # A lane that was set aside starts again, and has scored some rows already.
             for row in range(len(self._prompt_scores), min(first + len(outputs.tokens), self._length - 1)):
-                logits = outputs.logits[row - first]
+                logits = outputs.logits_of(row - first)
                 self._prompt_scores.append(score(logits, request.prompt[row + 1], request.logprobs or 0))
 
     def _generate(self, outputs: Outputs) -> int:
@@ -79,13 +79,14 @@ class Job:
         request, drafts = self.request, self.sampler.drafts
         self._first_token = self._first_token or perf_counter()
         self._drafted += len(drafts)
-        for row, (token, logits) in enumerate(zip(outputs.tokens, outputs.logits, strict=True)):
-            if not math.isfinite(logits[token]):
+        for row, (token, logit) in enumerate(zip(outputs.tokens, outputs.token_logits, strict=True)):
+            if not math.isfinite(logit):
                 raise ModelError("the model's logits are not numbers, so its weights are damaged; fetch the file again")
             self.lane.tokens.append(token)
             right = drafts[row : row + 1] == [token]
             self._accepted += right
-            if request.on_token(token, None if request.logprobs is None else score(logits, token, request.logprobs)):
+            scored = None if request.logprobs is None else score(outputs.logits_of(row), token, request.logprobs)
+            if request.on_token(token, scored):
                 self.reason = "stop"
             elif len(self.lane.tokens) == self._limit:
                 self.reason = "length"

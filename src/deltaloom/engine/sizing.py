@@ -1,16 +1,17 @@
 """Fits the context, the slots, the snapshots and the KV pages to the model, to each other and to memory."""
 
+import logging
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from deltaloom.backends.load import choose_device, footprint_of
-from deltaloom.engine.budget import MemoryPlan, plan_memory
+from deltaloom.backends.load import Card, footprint_of, has_real_gpu, open_card
+from deltaloom.engine.budget import MemoryPlan, Room, plan_memory
 from deltaloom.engine.drafting.shortlist import shortlist_size
 from deltaloom.engine.drafting.speculator import Drafting
 from deltaloom.engine.machine import free_memory, resident_memory, usable_cores
-from deltaloom.errors import OptionError
+from deltaloom.errors import DeviceError, OptionError
 from deltaloom.formats.architectures import from_gguf
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
@@ -20,6 +21,7 @@ from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 from deltaloom.plan.plan import Plan
 
 SAFE_SHARE = 0.8  # Of free memory, without a budget. The rest is for other programs.
+CARD_RESERVE_BYTES = 512 << 20  # For a GPU's shaders, and for the large blocks in which wgpu takes its memory.
 MOST_SLOTS = 8
 USEFUL_CONTEXT = 16_384  # Default slots never cut the default context below this.
 SMALL_CONTEXT = 2048  # Defaults may go past the safe share to reach this.
@@ -43,6 +45,7 @@ class Fit:
     memory: MemoryPlan
     limit_bytes: int
     drafting: Drafting
+    card: Card | None
 
     @property
     def compiler_bytes(self) -> int:
@@ -57,10 +60,27 @@ def full_capacity(context: int, slots: int) -> Capacity:
 
 def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, available: int | None = None) -> Fit:
     """Keeps the checked `options` that are given, and chooses the rest. `available` is this machine's unless given."""
+    if (device := options.get("device") or "auto") != "auto":
+        return _fit(spec, tensors, options, available, device)
+    if not has_real_gpu():
+        return _fit(spec, tensors, options, available, "cpu")
+    try:
+        return _fit(spec, tensors, options, available, "vulkan")
+    except (DeviceError, OptionError) as refusal:
+        fitted = _fit(spec, tensors, options, available, "cpu")
+        logging.getLogger(__name__).warning("using the CPU, since %s", refusal)
+        return fitted
+
+
+def _fit(
+    spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, available: int | None, device: Device
+) -> Fit:
     wanted = _Wanted(options.get("context"), options.get("slots"), options.get("snapshots"))
     if wanted.context and wanted.context > spec.max_context:
         raise OptionError(f"a context of {wanted.context} is more than the model's maximum of {spec.max_context}")
-    device, threads = choose_device(options.get("device") or "auto"), options.get("threads") or usable_cores()
+    card, threads = open_card() if device == "vulkan" else None, options.get("threads") or usable_cores()
+    card_free = card.free_bytes if card else None
+    card_limit = max((card_free or 0) - CARD_RESERVE_BYTES, 0)
     free = free_memory() if available is None else available
 
     def fitter_for(changes: EngineOptions) -> _Fitter:
@@ -71,13 +91,14 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, 
         @cache
         def memory_at(capacity: Capacity) -> MemoryPlan:
             sizes = {**plan.sizes, **with_drafts(capacity).sizes()}
-            return plan_memory(footprint, sizes, options, gguf=from_gguf(tensors))
+            return plan_memory(footprint, sizes, options, gguf=from_gguf(tensors), gpu_apart=card_free is not None)
 
         usable, budget = free, int(options.get("memory") or 0)
         if available is None:  # The figure includes the interpreter, which has taken its share already.
             usable += min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)
         target, limit = (budget, budget) if 0 < budget <= usable else (int(usable * SAFE_SHARE), usable)
-        return _Fitter(plan, drafting, with_drafts, memory_at, spec.max_context, target, limit, usable)
+        rooms = Room(target, int(card_limit * SAFE_SHARE)), Room(limit, card_limit)
+        return _Fitter(plan, drafting, with_drafts, memory_at, spec.max_context, *rooms, usable)
 
     fitter = fitter_for({})
     if (options.get("draft") or "auto") == (options.get("drafter") or "auto") == "auto":
@@ -87,7 +108,7 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, 
         raise OptionError(fitter.refusal(wanted, fits_undrafted=fitter_for({"draft": "off"}).allows(wanted)))
     capacity = fitter.with_drafts(fitter.choose(wanted))
     plan, memory = fitter.plan.resized(capacity.sizes()), fitter.memory_at(capacity)
-    return Fit(plan, capacity, device, threads, memory, fitter.limit, fitter.drafting)
+    return Fit(plan, capacity, device, threads, memory, fitter.limit.host, fitter.drafting, card)
 
 
 def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callable[[Capacity], Capacity]]:
@@ -125,8 +146,8 @@ class _Fitter:
     with_drafts: Callable[[Capacity], Capacity]
     memory_at: Callable[[Capacity], MemoryPlan]
     max_context: int
-    target: int
-    limit: int
+    target: Room
+    limit: Room
     available: int
 
     def is_ample(self, wanted: _Wanted) -> bool:
@@ -136,7 +157,7 @@ class _Fitter:
         )
 
     def allows(self, wanted: _Wanted) -> bool:
-        return self._total(self._least(wanted)) <= self.limit
+        return self._fits(self._least(wanted), self.limit)
 
     def choose(self, wanted: _Wanted) -> Capacity:
         slots = wanted.slots or self._slots(wanted)
@@ -148,14 +169,16 @@ class _Fitter:
         return replace(least, pages=pages)
 
     def refusal(self, wanted: _Wanted, *, fits_undrafted: bool) -> str:
-        least = self._least(wanted)
-        needed = self._total(least)
+        needed, on_card = Room.of(self.memory_at(self._least(wanted)))
         given = [f"--{name} {value}" for name, value in vars(wanted).items() if value]
-        limit = size_text(self.limit, up=False)
-        problem = f"the model needs {size_text(needed)} of memory{' with ' * bool(given)}{' '.join(given)}, but "
-        problem += f"--memory allows {limit}" if self.limit < self.available else f"this machine has {limit} free"
         remedies = self._remedies(wanted) + ["--draft off"] * fits_undrafted
-        remedies += [f"--memory {size_text(needed)}"] * (needed < self.available)
+        if on_card > self.limit.card:
+            size, room = f"{size_text(on_card)} of GPU", f"the card has {size_text(self.limit.card, up=False)} to spare"
+        else:
+            size, limit = f"{size_text(needed)} of", size_text(self.limit.host, up=False)
+            room = f"--memory allows {limit}" if self.limit.host < self.available else f"this machine has {limit} free"
+            remedies += [f"--memory {size_text(needed)}"] * (needed < self.available)
+        problem = f"the model needs {size} memory{' with ' * bool(given)}{' '.join(given)}, but {room}"
         if not remedies:
             return f"{problem}; use a smaller model, or a smaller quantisation of it"
         return f"{problem}; it would fit with {', or with '.join(remedies)}"
@@ -168,7 +191,7 @@ class _Fitter:
             def lowered(value: int, name: str = name) -> Capacity:
                 return self._least(replace(wanted, **{name: value}))
 
-            if (given := getattr(wanted, name)) and self._total(lowered(low)) <= self.limit:
+            if (given := getattr(wanted, name)) and self._fits(lowered(low), self.limit):
                 remedies.append(f"--{name} {self._most(low, given, self.limit, lowered)}")
         if not remedies and self.allows(free := _Wanted(None, None, None)):
             chosen = self.choose(free)
@@ -184,15 +207,12 @@ class _Fitter:
         def keeping(snapshots: int) -> Capacity:
             return _capacity(wanted.context or min(SMALL_CONTEXT, self.max_context), slots, snapshots)
 
-        bare = self.memory_at(keeping(0))
-        share = int(SNAPSHOT_SHARE * (self.target - bare.total_bytes))
-        generous = self._most(
-            0, SNAPSHOTS_A_SLOT * slots + SPARE_SNAPSHOTS, min(bare.total_bytes + share, self.target), keeping
-        )
+        room = Room.of(self.memory_at(keeping(0))).towards(self.target, SNAPSHOT_SHARE)
+        generous = self._most(0, SNAPSHOTS_A_SLOT * slots + SPARE_SNAPSHOTS, room, keeping)
         return generous if generous >= FEW_SNAPSHOTS else self._most(0, FEW_SNAPSHOTS, self.limit, keeping)
 
     def _context(self, slots: int, snapshots: int) -> int:
-        def longest(tokens: int, budget: int) -> int:
+        def longest(tokens: int, budget: Room) -> int:
             pages = self._most(1, _pages(tokens), budget, lambda n: _capacity(n * PAGE_TOKENS, slots, snapshots))
             return min(pages * PAGE_TOKENS, self.max_context)
 
@@ -202,14 +222,14 @@ class _Fitter:
         context = wanted.context or min(LEAST_CONTEXT, self.max_context)
         return _capacity(context, wanted.slots or 1, wanted.snapshots or 0)
 
-    def _most(self, low: int, high: int, budget: int, capacity: Callable[[int], Capacity]) -> int:
+    def _most(self, low: int, high: int, budget: Room, capacity: Callable[[int], Capacity]) -> int:
         """The largest number up to `high` whose capacity is within the budget, or else `low`."""
-        if self._total(capacity(high)) <= budget:
+        if self._fits(capacity(high), budget):
             return high
-        return low + bisect_left(range(low + 1, high), True, key=lambda n: self._total(capacity(n)) > budget)
+        return low + bisect_left(range(low + 1, high), True, key=lambda n: not self._fits(capacity(n), budget))
 
-    def _total(self, capacity: Capacity) -> int:
-        return self.memory_at(capacity).total_bytes
+    def _fits(self, capacity: Capacity, budget: Room) -> bool:
+        return budget.holds(self.memory_at(capacity))
 
 
 def _capacity(context: int, slots: int, snapshots: int) -> Capacity:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import Access, KernelSpec
@@ -42,7 +43,8 @@ Rule = Callable[[Graph, Step], Sequence[Step] | None]
 def rewrite(plan: Plan, rule: Rule) -> Plan:
     """Applies a rule to each step, then drops the steps whose activations nothing reads any more."""
     graph = Graph(plan)
-    steps = _needed([new for step in plan.steps for new in rule(graph, step) or [step]], graph.buffers)
+    replaced = ([step] if (new := rule(graph, step)) is None else new for step in plan.steps)
+    steps = _needed(chain.from_iterable(replaced), graph.buffers)
     bound = {name for step in steps for name in step.bindings.values()}
     buffers = {name: b for name, b in graph.buffers.items() if name in bound or b.role is not Role.ACTIVATION}
     return Plan(plan.sizes, buffers, tuple(steps), plan.conditions, checked=set(plan.steps))

@@ -43,6 +43,7 @@ class PlanReport:
         return {
             "model": self.model,
             "device": fitted.device,
+            "gpu": fitted.card and asdict(fitted.card),
             "threads": fitted.threads,
             "context": capacity.context,
             "slots": capacity.slots,
@@ -51,6 +52,7 @@ class PlanReport:
             "kv_tokens": self.kv_tokens,
             "memory": {
                 "total_bytes": fitted.memory.total_bytes,
+                "gpu_bytes": fitted.memory.gpu_bytes,
                 "limit_bytes": fitted.limit_bytes,
                 "free_bytes": self.free_bytes,
                 "for_another_machine": self.for_another_machine,

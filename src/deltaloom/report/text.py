@@ -28,14 +28,21 @@ def plan_text(report: PlanReport) -> str:
         ("memory", "MiB", ""),
         *((name, _mib(nbytes), "") for name, nbytes in memory.allocations.items()),
         *((name, _mib(nbytes), "allowance") for name, nbytes in memory.allowances.items()),
+        *[("GPU memory", _mib(memory.gpu_bytes), "which is this machine's own")]
+        * (memory.gpu_bytes > memory.card_bytes),
         ("total", _mib(memory.total_bytes), f"{memory.total_bytes / 2**30:.2f} GiB"),
+    ]
+    gpu = [
+        ("GPU memory", "MiB", fitted.card.name if fitted.card else ""),
+        *((name, _mib(nbytes), "") for name, nbytes in memory.gpu.items()),
+        ("total", _mib(memory.gpu_bytes), f"{memory.gpu_bytes / 2**30:.2f} GiB"),
     ]
     decode, prefill = asdict(report.decode), asdict(report.prefill)
     counts = [
         ("at an empty context", "1 token", f"{f'{PREFILL_TOKENS} tokens':>22}"),
         *((name.replace("_", " "), f"{decode[name]:,}", f"{prefill[name]:>22,}") for name in decode),
     ]
-    tables = [choices, parts, *[stashes] * bool(rollback_bytes(fitted.plan)), counts]
+    tables = [choices, *[gpu] * bool(fitted.card), parts, *[stashes] * bool(rollback_bytes(fitted.plan)), counts]
     blocks = [
         f"{report.model} | device: {fitted.device} | threads: {fitted.threads}",
         *("\n".join(f"{a:<20}{b:>16}  {c}".rstrip() for a, b, c in rows) for rows in tables),

@@ -8,6 +8,7 @@ from deltaloom.backends.step import Chunk, Draw, run_step, write_shortlist
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Capacity
+from tests.backends.harness import fetch, fill
 
 VOCAB, PAGES = 832, range(8)
 
@@ -42,8 +43,8 @@ def test_a_second_guess_reads_the_first_ones_hidden_row(tiny_checkpoint, expecte
     with load(tiny_checkpoint, device) as program:
         run_step(program, [Chunk(0, 0, prompt[:-1], PAGES)])
         (first,) = draft(program, len(prompt) - 1, prompt[-1]).tokens
-        hidden = program.view("layers.4.guesses")[0].copy()
+        hidden = fetch(program, "layers.4.guesses")[0]
         chained = draft(program, len(prompt), first, guess=0).logits.copy()
         assert not np.array_equal(draft(program, len(prompt), first).logits, chained)
-        program.view("layers.4.last_hidden")[0, 0] = hidden
+        fill(program, "layers.4.last_hidden", hidden)
         assert np.array_equal(draft(program, len(prompt), first).logits, chained)

@@ -9,7 +9,7 @@ from deltaloom.backends.cpu.loading import loader_bytes
 from deltaloom.backends.cpu.memory import MemoryMap, whole_pages
 from deltaloom.backends.cpu.team import control_bytes
 from deltaloom.backends.cpu.tiling import TAPE_WORDS
-from deltaloom.backends.footprint import by_part
+from deltaloom.backends.footprint import Footprint, by_part
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan, Step
@@ -20,7 +20,7 @@ LINKER_BYTES = 50 << 20  # LLVM's library, and the kernels that it links.
 STACK_BYTES = 128 << 10  # What a thread of the team touches of its stack and its heap.
 
 
-class CpuFootprint:
+class CpuFootprint(Footprint):
     def __init__(self, plan: Plan, threads: int, isa: Isa) -> None:
         self.isa, self.threads = isa, threads
         self.fused = fuse(plan, isa)

@@ -1,18 +1,13 @@
 """Contracts of the kernels that only this back end has. Each computes what the steps that it replaces do."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from deltaloom.backends.fusion import sum_of
 from deltaloom.formats.dtypes import F32, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan import kernels as op
-from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.contract import Access, KernelSpec, Port, reads, writes
 from deltaloom.plan.cost import Cost
-
-
-def _sum_of(parts: Sequence[tuple[KernelSpec, dict[str, int]]], n: Sizes) -> Cost:
-    return sum((kernel.operations({**n, **variables}) for kernel, variables in parts), Cost())
 
 
 @cache
@@ -26,7 +21,7 @@ def quantize(activations: DType) -> KernelSpec:
     return KernelSpec(
         "quantize",
         ports,
-        lambda n: _sum_of([(op.SIGMOID, {}), (op.RMS_NORM, {"groups": 1, "dim": n.get("norm_width", 0)})], n),
+        lambda n: sum_of([(op.SIGMOID, {}), (op.RMS_NORM, {"groups": 1, "dim": n.get("norm_width", 0)})], n),
         ("eps",),
     )
 
@@ -42,20 +37,6 @@ def matmul(activations: DType = F32) -> KernelSpec:
         writes("y", "rows width"),
     )
     return KernelSpec("matmul", ports, op.MATMUL.operations)
-
-
-# A slice, an RMS norm if `norm` is bound, then rope.
-ROTATE = KernelSpec(
-    "rotate",
-    (
-        reads("x", "rows groups*period"),
-        reads("norm", "norm_width", optional=True),
-        reads("angles", "rows 2*pairs"),
-        writes("y", "rows groups*dim"),
-    ),
-    lambda n: _sum_of([(op.ROPE, {}), (op.RMS_NORM, {"dim": n.get("norm_width", 0)})], n),
-    ("period", "offset", "dim", "eps"),
-)
 
 
 def _page_ports(kv: DType, access: Access) -> tuple[Port, ...]:
@@ -109,38 +90,4 @@ SPREAD = KernelSpec(
     "spread",
     (reads("x", "rows listed"), reads("shortlist", "listed", I32), writes("y", "rows width")),
     lambda _: Cost(),
-)
-
-
-# All of a GDN layer between its projections.
-GATED_DELTA_NET = KernelSpec(
-    "gated_delta_net",
-    (
-        reads("x", "rows channels"),
-        reads("decay", "rows value_heads"),
-        reads("beta", "rows value_heads"),
-        reads("gate", "rows value_heads*value_dim"),
-        reads("weight", "channels taps"),
-        reads("rate", "value_heads"),
-        reads("bias", "value_heads"),
-        reads("norm", "value_dim"),
-        *op.SEQUENCE_PORTS,
-        op.WINDOW_PORT,
-        op.WINDOW_STASH_PORT,
-        op.DELTA_STATE_PORT,
-        *op.DELTA_STASH_PORTS,
-        writes("y", "rows value_heads*value_dim"),
-    ),
-    lambda n: _sum_of(
-        [
-            (op.CAUSAL_CONV, {}),
-            (op.L2_NORM, {"groups": 2 * n["key_heads"], "dim": n["key_dim"]}),
-            (op.SIGMOID, {"width": 2 * n["value_heads"]}),
-            (op.DELTA_RULE, {}),
-            (op.RMS_NORM, {"groups": n["value_heads"], "dim": n["value_dim"]}),
-            (op.SILU_GATE, {"width": n["value_heads"] * n["value_dim"]}),
-        ],
-        n,
-    ),
-    ("key_heads", "tiled", "query_scale", "key_scale", "eps"),
 )

@@ -16,6 +16,7 @@ from deltaloom.backends.cpu.memory import Memory, allocate
 from deltaloom.backends.cpu.native import Function
 from deltaloom.backends.cpu.team import Team
 from deltaloom.backends.cpu.tiling import SEGMENT, TAPE_WORDS
+from deltaloom.backends.host import HostProgram
 from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import Tensor
@@ -27,7 +28,7 @@ from deltaloom.plan.plan import Plan, Step
 Tape = NDArray[np.int64]
 
 
-class CpuProgram:
+class CpuProgram(HostProgram):
     """`isa` is this machine's unless given."""
 
     def __init__(

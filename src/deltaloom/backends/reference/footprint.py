@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from deltaloom.backends.footprint import by_part, ports_of
+from deltaloom.backends.footprint import Footprint, by_part, ports_of
 from deltaloom.backends.reference.kernels import SLAB_ELEMENTS
 from deltaloom.plan.arena import ARENA_ROLES, Arena, lay_out
 from deltaloom.plan.buffers import Role, Sizes
 from deltaloom.plan.plan import Plan
 
 
-class ReferenceFootprint:
+class ReferenceFootprint(Footprint):
     """Weights stay in their file, so they have no part."""
 
     def __init__(self, plan: Plan) -> None:

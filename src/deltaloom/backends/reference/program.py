@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deltaloom.backends.host import HostProgram
 from deltaloom.backends.reference import kernels, recurrent, sampling
 from deltaloom.backends.reference.footprint import ReferenceFootprint
 from deltaloom.errors import PlanError
@@ -26,7 +27,7 @@ def code_for(kernel: KernelSpec) -> Callable[..., NDArray[Any]]:
     raise PlanError(f"the reference back end has no kernel {kernel.name}")
 
 
-class ReferenceProgram:
+class ReferenceProgram(HostProgram):
     """Matrices stay in their file, and are read again in each step."""
 
     def __init__(self, plan: Plan, tensors: Mapping[str, Tensor]) -> None:

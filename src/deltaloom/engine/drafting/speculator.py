@@ -83,7 +83,8 @@ class Speculator:
             history.head.record(count(), history.guessed, outputs.tokens)
             history.lookup.record(history.copy_kinds(), history.copy.tokens, outputs.tokens)
             if self._head:  # One job's logits are as many as a step has time for.
-                self._head.shortlist.learn(outputs.tokens, () if index else outputs.logits)
+                rows = range(0 if index else len(outputs.tokens))
+                self._head.shortlist.learn(outputs.tokens, map(outputs.logits_of, rows))
 
     def time(self, sequences: int, drafts: int, seconds: float) -> None:
         """Notes how long a step took in which every sequence decoded."""

@@ -1,0 +1,204 @@
+#!/usr/bin/env python3
+"""Check and time the GPU back end, with no network and no model file. Run it in a clone.
+
+    gpu_bench.py [SECTION...] [--size 4B] [--keep DIR]
+
+    suite         the kernel suite on the GPU, against the reference
+    bandwidth     how fast a shader reads the card's memory
+    speed         prefill, decode and 16 streams through the public API, without drafting
+    transformers  the same for transformers in bf16, on CUDA if there is any
+    tuning        the time of whole steps under other tunings, and each shader's share of it
+    cpu           the speed of the CPU back end
+
+With no section it runs them all. One that fails says why, the rest still run, and the exit status is 1.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+from random_gguf import SIZES, text_config, write_standin
+
+from deltaloom import LLM
+from deltaloom.backends.step import Chunk, Draw, run_step
+from deltaloom.backends.vulkan import shaders
+from deltaloom.backends.vulkan.device import Dispatch, Gpu, best_adapter, default_gpu
+from deltaloom.backends.vulkan.program import VulkanProgram
+from deltaloom.backends.vulkan.tuning import Tile
+from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.models.decoder import build_plan
+from deltaloom.plan.inputs import Capacity
+
+ROOT = Path(__file__).resolve().parent.parent
+STREAMS = 16
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95, "seed": 1}
+OTHER_TUNINGS = [
+    {"slices": 8},
+    {"slices": 4},
+    {"tiles": (Tile(1, 2), Tile(4, 4), Tile(8, 4))},
+    {"tiles": (Tile(1, 1), Tile(4, 1), Tile(16, 2))},
+    {"sampler_threads": 512},
+    {"subgroups": False},
+]
+
+
+@dataclass
+class Rig:
+    size: str
+    folder: Path
+    prompt: int
+    tokens: int
+
+    @cached_property
+    def model(self) -> Path:
+        if not (path := self.folder / f"{self.size}-random-Q4_K_M.gguf").exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_standin(self.size, path.with_suffix(".part"))
+            path.with_suffix(".part").rename(path)
+        return path
+
+
+def seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """The median, after one run to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        began = perf_counter()
+        work()
+        times.append(perf_counter() - began)
+    return median(times[1:])
+
+
+def gpu_seconds(gpu: Gpu, dispatches: list[Dispatch], repeats: int = 3) -> float:
+    """Without the time to encode them."""
+    flag = gpu.allocate(4)
+    commands = [gpu.record(dispatches) for _ in range(repeats + 1)]
+    return seconds(lambda: (gpu.submit(commands.pop()), gpu.read(flag, 0, 4)), repeats)
+
+
+def report(rig: Rig, generate: Callable[[int, int, int], object]) -> None:
+    """`generate` takes the number of streams, the length of their prompts, and the tokens to make."""
+    print(f"prefill of {rig.prompt}: {rig.prompt / seconds(partial(generate, 1, rig.prompt, 1)):,.1f} tokens/s")
+    for streams in 1, STREAMS:
+        first, whole = (seconds(partial(generate, streams, 4, count), 1) for count in (1, 1 + rig.tokens))
+        print(f"decode, {streams} at once: {streams * rig.tokens / (whole - first):,.1f} tokens/s")
+
+
+def suite(rig: Rig) -> None:
+    tests = ["tests/backends", "--ignore=tests/backends/cpu", "-k", "vulkan"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *tests], cwd=ROOT, check=True)
+
+
+def bandwidth(rig: Rig) -> None:
+    gpu, passes = default_gpu(), 8
+    data, sums = gpu.allocate(nbytes := 16 << 20 if rig.size == "toy" else 1 << 30), gpu.allocate(16)
+    gpu.write(data, 0, np.ones(4, np.int32))
+    kernel = shaders.bind(
+        gpu, "bandwidth", {"threads": 256, "loads": 16}, {"x": data, "y": sums}, gpu.allocate(16).shards[0]
+    )
+    rate = passes * nbytes / gpu_seconds(gpu, [kernel.over(nbytes // (256 * 16 * 16))] * passes)
+    print(f"{rate / 1e9:,.1f} GB/s, enough to read the weights {rate / rig.model.stat().st_size:,.1f} times a second")
+
+
+def speed(rig: Rig, device: str = "vulkan") -> None:
+    options = {"slots": STREAMS, "context": rig.prompt + rig.tokens + 8, "snapshots": 0, "draft": "off"}
+    with LLM(rig.model, device=device, **options) as llm, ThreadPoolExecutor(STREAMS) as pool:
+
+        def generate(streams: int, prompt: int, tokens: int) -> None:
+            prompts = np.random.default_rng(0).integers(700, size=(streams, prompt))
+            list(pool.map(partial(llm.generate, max_tokens=tokens, ignore_eos=True, **SAMPLING), prompts))
+
+        report(rig, generate)
+
+
+def transformers(rig: Rig) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device(device := "cuda" if torch.cuda.is_available() else "cpu"):
+        config = AutoConfig.for_model(**text_config(rig.size))
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    sampling = {name: value for name, value in SAMPLING.items() if name != "seed"}
+
+    def generate(streams: int, prompt: int, tokens: int) -> None:
+        ids = torch.randint(700, (streams, prompt), device=device)
+        model.generate(ids, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=True, **sampling).cpu()
+
+    print(f"on {device}")
+    report(rig, generate)
+
+
+def tuning(rig: Rig) -> None:
+    source, rows = open_checkpoint(str(rig.model)), min(rig.prompt, 256)
+    plan = build_plan(source.spec, source.tensors, Capacity(context=256, slots=STREAMS, pages=4 * STREAMS))
+
+    def batch(sequences: int, tokens: int) -> list[Chunk]:
+        pages = (range(4 * slot, 4 * slot + 4) for slot in range(sequences))
+        return [Chunk(slot, 256 - tokens, range(tokens), own, [Draw(**SAMPLING)]) for slot, own in enumerate(pages)]
+
+    batches = {"1 x 1": batch(1, 1), "4 x 1": batch(4, 1), "16 x 1": batch(STREAMS, 1), f"1 x {rows}": batch(1, rows)}
+    print("ms for a step of sequences x rows:", ", ".join(batches))
+    for changes in {}, *OTHER_TUNINGS:
+        gpu = Gpu(best_adapter(), replace(default_gpu().tuning, eager=False, **changes))
+        with closing(VulkanProgram(plan, source.tensors, gpu)) as program:
+            times = (seconds(partial(run_step, program, each)) for each in batches.values())
+            print(*(f"{1000 * time:9.2f}" for time in times), changes or "as shipped")
+            for name, each in {} if changes else batches.items():
+                print(f"    {name}: {shares(gpu, program, each)}")
+
+
+def shares(gpu: Gpu, program: VulkanProgram, batch: list[Chunk]) -> str:
+    """The milliseconds that each shader's dispatches take when they run alone."""
+    by_shader, record = defaultdict(list), gpu.record
+    tapes = []
+    gpu.record = lambda dispatches, *rest: tapes.append(dispatches) or record(dispatches, *rest)
+    run_step(program, batch)
+    del gpu.record
+    for dispatch in tapes[-1]:
+        by_shader[dispatch.pipeline.label].append(dispatch)
+    idle = gpu_seconds(gpu, [])
+    return ", ".join(f"{name} {1000 * (gpu_seconds(gpu, own) - idle):.2f}" for name, own in by_shader.items())
+
+
+SECTIONS = {run.__name__: run for run in (suite, bandwidth, speed, transformers, tuning)}
+SECTIONS["cpu"] = partial(speed, device="cpu")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION")
+    parser.add_argument("--size", choices=SIZES, default="4B")
+    parser.add_argument("--prompt", type=int, default=512, help="tokens to prefill")
+    parser.add_argument("--tokens", type=int, default=128, help="tokens to decode")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the stand-in for the next run")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - SECTIONS.keys():
+        parser.error(f"there is no section {min(unknown)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    print(default_gpu().identity)
+    failed = False
+    with tempfile.TemporaryDirectory() as folder:
+        rig = Rig(args.size, args.keep or Path(folder), args.prompt, args.tokens)
+        for name in args.sections or SECTIONS:
+            print(f"\n== {name}")
+            try:
+                SECTIONS[name](rig)
+            except Exception:
+                traceback.print_exc(limit=-1, file=sys.stdout)
+                failed = True
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

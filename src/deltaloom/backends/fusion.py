@@ -1,0 +1,111 @@
+"""Fused kernels that more than one back end has: their contracts, and the rules that find them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from deltaloom.plan import kernels as op
+from deltaloom.plan.buffers import Sizes
+from deltaloom.plan.contract import KernelSpec, reads, writes
+from deltaloom.plan.cost import Cost
+from deltaloom.plan.plan import Step
+from deltaloom.plan.rewrite import Graph
+
+
+def sum_of(parts: Sequence[tuple[KernelSpec, dict[str, int]]], n: Sizes) -> Cost:
+    return sum((kernel.operations({**n, **variables}) for kernel, variables in parts), Cost())
+
+
+# A slice, an RMS norm if `norm` is bound, then rope.
+ROTATE = KernelSpec(
+    "rotate",
+    (
+        reads("x", "rows groups*period"),
+        reads("norm", "norm_width", optional=True),
+        reads("angles", "rows 2*pairs"),
+        writes("y", "rows groups*dim"),
+    ),
+    lambda n: sum_of([(op.ROPE, {}), (op.RMS_NORM, {"dim": n.get("norm_width", 0)})], n),
+    ("period", "offset", "dim", "eps"),
+)
+
+
+# All of a GDN layer between its projections.
+GATED_DELTA_NET = KernelSpec(
+    "gated_delta_net",
+    (
+        reads("x", "rows channels"),
+        reads("decay", "rows value_heads"),
+        reads("beta", "rows value_heads"),
+        reads("gate", "rows value_heads*value_dim"),
+        reads("weight", "channels taps"),
+        reads("rate", "value_heads"),
+        reads("bias", "value_heads"),
+        reads("norm", "value_dim"),
+        *op.SEQUENCE_PORTS,
+        op.WINDOW_PORT,
+        op.WINDOW_STASH_PORT,
+        op.DELTA_STATE_PORT,
+        *op.DELTA_STASH_PORTS,
+        writes("y", "rows value_heads*value_dim"),
+    ),
+    lambda n: sum_of(
+        [
+            (op.CAUSAL_CONV, {}),
+            (op.L2_NORM, {"groups": 2 * n["key_heads"], "dim": n["key_dim"]}),
+            (op.SIGMOID, {"width": 2 * n["value_heads"]}),
+            (op.DELTA_RULE, {}),
+            (op.RMS_NORM, {"groups": n["value_heads"], "dim": n["value_dim"]}),
+            (op.SILU_GATE, {"width": n["value_heads"] * n["value_dim"]}),
+        ],
+        n,
+    ),
+    ("key_heads", "tiled", "query_scale", "key_scale", "eps"),
+)
+
+
+def step_like(like: Step, kernel: KernelSpec, bindings: dict[str, str], **params: float) -> Step:
+    """A step that writes what `like` did, with those of `bindings` that the kernel has ports for."""
+    given = {**bindings, "y": like.bindings["y"]}
+    ports = {port.name: given[port.name] for port in kernel.ports if port.name in given}
+    return replace(like, kernel=kernel, bindings=ports, params=params)
+
+
+def gated_delta_net(graph: Graph, step: Step) -> Sequence[Step] | None:
+    norm = graph.source(step, "x", op.RMS_NORM) if step.kernel is op.SILU_GATE else None
+    rule = graph.source(norm, "x", op.DELTA_RULE)
+    q, k = (graph.source(rule, port, op.L2_NORM) for port in "qk")
+    slices = graph.source(q, "x", op.SLICE), graph.source(k, "x", op.SLICE), graph.source(rule, "v", op.SLICE)
+    conv, *others = {graph.source(part, "x", op.CAUSAL_CONV, readers=3) for part in slices}
+    decay, beta = graph.source(rule, "log_decay", op.LOG_DECAY), graph.source(rule, "beta", op.SIGMOID)
+    if not (norm and rule and q and k and conv and decay and beta) or others:
+        return None
+    n = graph.plan.variables(rule)
+    keys = n["key_heads"] * n["key_dim"]
+    found = [part.params["offset"] for part in slices if part], q.params["dim"], k.params["dim"]
+    if (
+        found != ([0, keys, 2 * keys], n["key_dim"], n["key_dim"])
+        or graph.plan.variables(norm)["dim"] != n["value_dim"]
+    ):
+        return None
+    bindings = {**rule.bindings, **decay.bindings, **conv.bindings, "norm": norm.bindings["weight"]}
+    bindings |= {"decay": decay.bindings["x"], "beta": beta.bindings["x"], "gate": step.bindings["other"]}
+    scales = {"query_scale": q.params["scale"], "key_scale": k.params["scale"]}
+    params = {"key_heads": n["key_heads"], **rule.params, **scales, **norm.params}
+    return [step_like(step, GATED_DELTA_NET, bindings, **params)]
+
+
+def head_slice(graph: Graph, step: Step, port: str, dim: float) -> tuple[str, dict[str, float]]:
+    """Where the heads at `port` lie, looking past a slice: a buffer, their period and their offset."""
+    if (part := graph.source(step, port, op.SLICE)) and part.params["dim"] == dim:
+        return part.bindings["x"], {"period": part.params["period"], "offset": part.params["offset"]}
+    return step.bindings[port], {"period": dim, "offset": 0}
+
+
+def rotate(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if step.kernel is not op.ROPE:
+        return None
+    dim, first, bindings, eps = step.params["dim"], step, dict(step.bindings), 0.0
+    if (norm := graph.source(step, "x", op.RMS_NORM)) and graph.plan.variables(norm)["dim"] == dim:
+        first, bindings["norm"], eps = norm, norm.bindings["weight"], norm.params["eps"]
+    bindings["x"], place = head_slice(graph, first, "x", dim)
+    return [step_like(step, ROTATE, bindings, dim=dim, eps=eps, **place)]

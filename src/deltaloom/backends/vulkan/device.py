@@ -1,0 +1,220 @@
+"""One GPU: its memory, its queue, and what to do when it fails. Only this file and `shaders` know wgpu."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+from deltaloom.backends.vulkan import heaps
+from deltaloom.backends.vulkan.tuning import HARDWARE, SOFTWARE, Tuning
+from deltaloom.errors import DeviceError
+
+STAGING_BYTES = 4 << 20  # Each of the buffers that reads and copies pass through.
+UNSENT_BYTES = 32 << 20  # wgpu keeps a copy of what is written until the GPU has taken it.
+PREFERENCE = "DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"
+LEAST_LIMITS = {
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-storage-size": 32 << 10,
+    "max-storage-buffers-per-shader-stage": 24,
+}
+NO_DRIVER = (
+    "no GPU was found; install its Vulkan driver and the loader "
+    "(on Debian and Ubuntu: libvulkan1, with mesa-vulkan-drivers or NVIDIA's driver)"
+)
+
+
+class Range(NamedTuple):
+    buffer: Any
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Block:
+    """Bytes on the device. More than one binding may hold are split into shards, of one power of two but the last."""
+
+    shards: tuple[Range, ...]
+
+    def ranges(self, start: int, stop: int, most: int = sys.maxsize) -> Iterator[Range]:
+        """Where bytes [start, stop) lie, in pieces of at most `most`."""
+        while start < stop:
+            index, within = divmod(start, self.shards[0].size)
+            buffer, offset, size = self.shards[index]
+            yield Range(buffer, offset + within, size := min(size - within, stop - start, most))
+            start += size
+
+    def free(self) -> None:
+        for shard in self.shards:
+            shard.buffer.destroy()
+
+
+class Dispatch(NamedTuple):
+    pipeline: Any
+    bindings: Any
+    grid: tuple[int, ...]
+
+
+def padded(nbytes: int) -> int:
+    """What a block of that many bytes takes: whole vectors, and never none."""
+    return max(-(-nbytes // 16), 1) * 16
+
+
+class Gpu:
+    """Any thread may use it. Offsets and sizes are multiples of four. After one failure it refuses all work."""
+
+    def __init__(self, adapter: Any, tuning: Tuning | None = None, binding_bytes: int = sys.maxsize) -> None:
+        """`tuning` and `binding_bytes` let one device stand in for another."""
+        self._info, limits = adapter.info, adapter.limits
+        self.name: str = self._info["device"]
+        self.is_discrete = (self._info["adapter_type"], self._info["backend_type"]) == ("DiscreteGPU", "Vulkan")
+        for limit, least in LEAST_LIMITS.items():
+            if limits[limit] < least:
+                raise DeviceError(f"{self.name} cannot be used: its {limit} is {limits[limit]}, and {least} is needed")
+        tuning = tuning or (SOFTWARE if is_software(adapter) else HARDWARE)
+        self.tuning = replace(
+            tuning,
+            subgroups=tuning.subgroups and "subgroup" in adapter.features,
+            sampler_threads=min(tuning.sampler_threads, limits["max-compute-invocations-per-workgroup"]),
+        )
+        self.identity = f"{self.name} ({self._info['description']}) wgpu {wgpu.__version__} {self.tuning}"
+        self.most_bindings: int = limits["max-storage-buffers-per-shader-stage"]
+        self._binding_bytes: int = min(
+            binding_bytes, limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]
+        )
+        self._lock = threading.RLock()  # For the two staging buffers.
+        self._unsent = 0
+        self._failure: str | None = None
+        with self.working():
+            self.device = adapter.request_device_sync(required_features=["subgroup"] * self.tuning.subgroups)
+        self._readable, self._bounce = self.readable(STAGING_BYTES), self._buffer(STAGING_BYTES, "COPY_SRC|COPY_DST")
+
+    def free_bytes(self) -> int:
+        """Of a discrete card's own memory."""
+        return heaps.free_bytes(self._info["vendor_id"], self._info["device_id"])
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around each use of wgpu. Whatever went wrong, the device's memory can no longer be trusted."""
+        try:
+            if not self._failure:
+                yield
+                return
+        except (wgpu.GPUError, RuntimeError) as error:
+            self._failure = " ".join(str(error).split())
+        raise DeviceError(f"the GPU {self.name} has failed ({self._failure}); start again, or use --device cpu")
+
+    def allocate(self, nbytes: int) -> Block:
+        """Zeroed."""
+        nbytes = padded(nbytes)
+        shard = nbytes if nbytes <= self._binding_bytes else 1 << self._binding_bytes.bit_length() - 1
+        sizes = (min(shard, nbytes - start) for start in range(0, nbytes, shard))
+        return Block(tuple(Range(self._buffer(size, "STORAGE|UNIFORM|COPY_SRC|COPY_DST"), 0, size) for size in sizes))
+
+    def readable(self, nbytes: int) -> Any:
+        """A buffer for `record` to copy to and for `fetch` to read."""
+        return self._buffer(padded(nbytes), "MAP_READ|COPY_DST")
+
+    def send(self, block: Block, start: int, values: NDArray[Any]) -> None:
+        """The values arrive with the next submission, before any of its work."""
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        with self.working():
+            for buffer, offset, size in block.ranges(start, start + len(data)):
+                self.device.queue.write_buffer(buffer, offset, data[:size])
+                data = data[size:]
+
+    def write(self, block: Block, start: int, values: NDArray[Any]) -> None:
+        """`send`, for one piece after another: it waits when much is on its way."""
+        with self._lock:
+            self.send(block, start, values)
+            self._unsent += values.nbytes
+            if self._unsent > UNSENT_BYTES:
+                self.read(block, start, start + 4)
+
+    def read(self, block: Block, start: int, stop: int) -> NDArray[np.uint8]:
+        data, done = np.empty(stop - start, np.uint8), 0
+        for piece in block.ranges(start, stop, STAGING_BYTES):
+            with self._lock:
+                self.submit(self.record((), [piece], self._readable))
+                data[done : done + piece.size] = self.fetch(self._readable, piece.size)
+                done, self._unsent = done + piece.size, 0
+        return data
+
+    def copy(self, moves: Iterable[tuple[Block, int, int, int]]) -> None:
+        """Copies bytes [start, stop) of each block to another start in it. A failure is left for the next step."""
+        with suppress(DeviceError), self.working():
+            encoder = self.device.create_command_encoder()
+            for block, start, stop, target in moves:
+                for source in block.ranges(start, stop, STAGING_BYTES):  # WebGPU copies no buffer to itself.
+                    encoder.copy_buffer_to_buffer(source.buffer, source.offset, self._bounce, 0, source.size)
+                    done = 0
+                    for buffer, offset, size in block.ranges(target, target + source.size):
+                        encoder.copy_buffer_to_buffer(self._bounce, done, buffer, offset, size)
+                        done += size
+                    target += done
+            self.submit(encoder.finish())
+
+    def record(self, dispatches: Sequence[Dispatch], results: Sequence[Range] = (), readable: Any = None) -> Any:
+        """Commands, good for one submission, that dispatch in order and then copy `results` side by side."""
+        with self.working():
+            encoder = self.device.create_command_encoder()
+            if dispatches:
+                compute = encoder.begin_compute_pass()
+                for pipeline, bindings, grid in dispatches:
+                    compute.set_pipeline(pipeline)
+                    compute.set_bind_group(0, bindings)
+                    compute.dispatch_workgroups(*grid)
+                compute.end()
+            done = 0
+            for buffer, offset, size in results:
+                encoder.copy_buffer_to_buffer(buffer, offset, readable, done, size)
+                done += size
+            return encoder.finish()
+
+    def submit(self, commands: Any) -> None:
+        with self.working():
+            self.device.queue.submit([commands])
+
+    def fetch(self, readable: Any, nbytes: int) -> NDArray[np.uint8]:
+        """Waits for the submitted commands that fill it."""
+        with self.working():
+            readable.map_sync("READ_NOSYNC", 0, nbytes)  # Plain READ would make an empty submission first.
+            data = np.frombuffer(readable.read_mapped(), np.uint8)
+            readable.unmap()
+            return data
+
+    def _buffer(self, size: int, usage: str) -> Any:
+        with self.working():
+            try:
+                return self.device.create_buffer(size=size, usage=usage)
+            except wgpu.GPUError as error:  # This one failure harms nothing.
+                raise DeviceError(f"the GPU {self.name} is out of memory; try a smaller --context") from error
+
+
+def is_software(adapter: Any) -> bool:
+    return bool(adapter.info["adapter_type"] == "CPU")
+
+
+@cache
+def best_adapter() -> Any:
+    logging.getLogger("wgpu").setLevel(logging.ERROR)  # It warns of windows and displays, which we never use.
+    with suppress(RuntimeError):  # Another user of wgpu in this process came first.
+        set_instance_extras(backends=["Vulkan", "Metal"], flags=["Empty"])
+    adapters = [found for found in wgpu.gpu.enumerate_adapters_sync() if found.info["backend_type"] != "OpenGL"]
+    if not adapters:
+        raise DeviceError(NO_DRIVER)
+    return min(adapters, key=lambda adapter: PREFERENCE.index(adapter.info["adapter_type"]))
+
+
+@cache
+def default_gpu() -> Gpu:
+    """The one that all of a process's models share."""
+    return Gpu(best_adapter())

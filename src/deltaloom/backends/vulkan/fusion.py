@@ -1,0 +1,137 @@
+"""Rewrites a plan into few steps, since a GPU idles between dispatches. A GDN layer takes six, and attention seven."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from deltaloom.backends.fusion import ROTATE, gated_delta_net, head_slice, rotate
+from deltaloom.formats.dtypes import F16, FLOAT_TYPES, I8, WEIGHT_TYPES, DType
+from deltaloom.plan import kernels as op
+from deltaloom.plan.buffers import Role
+from deltaloom.plan.contract import KernelSpec, Port, reads, writes
+from deltaloom.plan.cost import Cost
+from deltaloom.plan.plan import Plan, Step
+from deltaloom.plan.rewrite import Graph, rewrite
+
+ATTENDING = op.ATTENTION, op.ATTENTION_Q8
+STORING = op.STORE_KV, op.STORE_KV_Q8
+
+
+def fuse(plan: Plan) -> Plan:
+    """The result has no operation counts: those are the unfused plan's."""
+    for rule in gated_delta_net, rotate, _attention, _product, _siblings, _normed:
+        plan = rewrite(plan, rule)
+    return plan
+
+
+@cache
+def products(count: int) -> KernelSpec:
+    """For each matrix: y = x @ weight.T * silu(x @ gate.T) + residual, after an RMS norm if `norm` is bound."""
+    ports = [
+        reads("x", "rows depth"),
+        reads("norm", "depth", optional=True),
+        reads("gate", "width0 depth", *WEIGHT_TYPES, optional=True),
+        reads("residual", "rows width0", optional=True),
+    ]
+    for part in range(count):
+        ports += reads(f"weight{part}", f"width{part} depth", *WEIGHT_TYPES), writes(f"y{part}", f"rows width{part}")
+    return KernelSpec("products", tuple(ports), lambda _: Cost(), ("eps",))
+
+
+@cache
+def attention(kv: DType) -> KernelSpec:
+    """Attention between its projections. `q` and `gate` are sliced as `SLICE` does. With no `q`, it only stores."""
+    optional: tuple[Port, ...] = (
+        reads("q", "rows heads*period"),
+        reads("q_norm", "dim"),
+        reads("k_norm", "dim"),
+        reads("angles", "rows 2*pairs"),
+        reads("gate", "rows heads*gate_period"),
+        *op.kv_scale_ports(),
+        writes("y", "rows heads*dim"),
+    )
+    ports = (
+        reads("k", "rows kv_heads*dim"),
+        reads("v", "rows kv_heads*dim"),
+        *op.PAGE_PORTS,
+        *op.kv_ports(kv),
+        *(replace(port, optional=True) for port in optional),
+    )
+    params = "period", "offset", "gate_period", "gate_offset", "eps", "skipped"
+    return KernelSpec("attention", ports, lambda _: Cost(), params)
+
+
+def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:
+    gated = None
+    if step.kernel is op.SIGMOID_GATE:
+        gated = graph.source(step, "x", op.ATTENTION) or graph.source(step, "x", op.ATTENTION_Q8)
+    if (core := gated or step).kernel not in (*ATTENDING, *STORING):
+        return None
+    dim, bindings = graph.plan.variables(core)["dim"], dict(core.bindings)
+    params = {"period": dim, "offset": 0, "gate_period": dim, "gate_offset": 0, "eps": 0.0, "skipped": 0, **core.params}
+    if gated:
+        bindings["gate"], place = head_slice(graph, step, "other", dim)
+        bindings["y"] = step.bindings["y"]
+        params |= {f"gate_{name}": value for name, value in place.items()}
+    turns = {port: turn for port in "kq" if port in bindings and (turn := graph.source(core, port, ROTATE))}
+    forms = {
+        (turn.bindings["angles"], "norm" in turn.bindings, turn.params["eps"], turn.params["dim"])
+        for turn in turns.values()
+    }
+    if (
+        len(turns) == 1 + ("q" in bindings)
+        and len(forms) == 1
+        and turns["k"].params["period"] == turns["k"].params["dim"] == dim
+    ):
+        for port, turn in turns.items():  # The queries come last, so their place is the one that stays.
+            names = {"x": port, "norm": f"{port}_norm", "angles": "angles"}
+            bindings |= {names[old]: name for old, name in turn.bindings.items() if old in names}
+            params |= {name: turn.params[name] for name in ("period", "offset", "eps")}
+    return [replace(step, kernel=attention(I8 if "key_scales" in bindings else F16), bindings=bindings, params=params)]
+
+
+def _product(graph: Graph, step: Step) -> Sequence[Step] | None:
+    product = graph.source(step, "x", op.MATMUL) if step.kernel in (op.ADD, op.SILU_GATE) else step
+    if not product or product.kernel is not op.MATMUL:
+        return None
+    bindings = {"x": product.bindings["x"], "weight0": product.bindings["weight"], "y0": step.bindings["y"]}
+    if step.kernel is op.ADD:
+        bindings["residual"] = step.bindings["other"]
+    elif step.kernel is op.SILU_GATE:
+        gate = graph.source(step, "other", op.MATMUL)
+        if not gate or _input(graph, gate) != _input(graph, product):
+            return None
+        bindings["gate"] = gate.bindings["weight"]
+    return [replace(step, kernel=products(1), bindings=bindings, params={"eps": 0.0})]
+
+
+def _input(graph: Graph, product: Step) -> tuple[str, bool]:
+    """What a product stages: a buffer, as floats or as int8."""
+    weight = product.bindings.get("weight") or product.bindings["weight0"]
+    return product.bindings["x"], graph.buffers[weight].dtype in FLOAT_TYPES
+
+
+def _siblings(graph: Graph, step: Step) -> Sequence[Step] | None:
+    """The first plain product of an input computes them all."""
+
+    def is_plain(other: Step) -> bool:
+        return other.kernel is products(1) and other.bindings.keys() == {"x", "weight0", "y0"}
+
+    if not is_plain(step):
+        return None
+    readers = graph.readers[step.bindings["x"]]
+    alike = [other for other in readers if is_plain(other) and _input(graph, other) == _input(graph, step)]
+    if step is not alike[0]:
+        return []
+    parts = {f"{port}{at}": part.bindings[f"{port}0"] for at, part in enumerate(alike) for port in ("weight", "y")}
+    return [replace(step, kernel=products(len(alike)), bindings={"x": step.bindings["x"], **parts})]
+
+
+def _normed(graph: Graph, step: Step) -> Sequence[Step] | None:
+    """This one rule changes bits, so it spares the logits: they must be the same with an MTP head as without."""
+    if step.kernel.name != "products" or graph.buffers[step.bindings["y0"]].role is not Role.ACTIVATION:
+        return None
+    if not (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) or graph.plan.variables(norm)["groups"] > 1:
+        return None
+    bindings = {**step.bindings, "x": norm.bindings["x"], "norm": norm.bindings["weight"]}
+    return [replace(step, bindings=bindings, params=norm.params)]

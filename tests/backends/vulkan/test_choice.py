@@ -1,0 +1,116 @@
+"""Which device a model gets, and what is said when the GPU will not do."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from deltaloom import DeviceError, OptionError
+from deltaloom.backends import load, selftest
+from deltaloom.backends.load import Card
+from deltaloom.backends.vulkan.device import best_adapter, default_gpu, is_software
+from deltaloom.backends.vulkan.program import VulkanProgram
+from deltaloom.engine import sizing
+from deltaloom.engine.sizing import CARD_RESERVE_BYTES, SAFE_SHARE, fit
+from deltaloom.report.plan import report_plan
+from deltaloom.report.text import plan_text
+from tests.conftest import TINY
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def with_card(monkeypatch, tiny_checkpoint):
+    """Fits the model to a machine with a real card that has this much to spare."""
+
+    def fitted(spare, **options):
+        monkeypatch.setattr(sizing, "has_real_gpu", lambda: True)
+        monkeypatch.setattr(sizing, "open_card", lambda: Card("a card", CARD_RESERVE_BYTES + spare))
+        return fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, options, available=64 << 30)
+
+    return fitted
+
+
+def refusal(prelude="", **environment):
+    script = f"{prelude}\nfrom deltaloom.cli.main import main; main()"
+    command = [sys.executable, "-c", script, "run", "demo", "Hi", "--device", "vulkan"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=60)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    return done.stderr
+
+
+def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
+    assert 'pip install "deltaloom[gpu]"' in refusal("import sys; sys.modules['wgpu'] = None")
+    assert "install its Vulkan driver" in refusal(VK_ICD_FILENAMES=os.devnull, VK_DRIVER_FILES=os.devnull)
+
+
+def test_auto_never_takes_a_software_driver(monkeypatch):
+    monkeypatch.setattr(load, "_GPU_FILES", ["null"])
+    assert load.has_real_gpu() != is_software(best_adapter())
+
+
+def test_auto_imports_no_gpu_library_on_a_machine_without_a_gpus_device_file():
+    script = "from deltaloom.backends import load; load._GPU_FILES = (); load.has_real_gpu()"
+    imports = subprocess.run([sys.executable, "-X", "importtime", "-c", script], capture_output=True, check=True).stderr
+    assert b"deltaloom.backends.program" in imports and b"wgpu" not in imports
+
+
+def test_auto_takes_a_card_and_fits_the_defaults_to_it(with_card):
+    fitted = with_card(300 * MIB)
+    assert fitted.device == "vulkan"
+    assert 200 * MIB < fitted.memory.card_bytes == fitted.memory.gpu_bytes <= SAFE_SHARE * 300 * MIB
+    assert fitted.memory.total_bytes == sum(fitted.memory.parts.values())
+
+
+def test_a_model_too_large_for_the_card_is_refused_or_goes_to_the_cpu(with_card, caplog):
+    with pytest.raises(OptionError, match=r"needs \d+M of GPU memory, but the card has 5M to spare"):
+        with_card(5 * MIB, device="vulkan")
+    with pytest.raises(OptionError, match=r"of GPU memory with --context 32768.*would fit with --context \d+"):
+        with_card(60 * MIB, device="vulkan", context=32768)
+    assert with_card(5 * MIB).device == "cpu"
+    assert "using the CPU, since the model needs" in caplog.text
+
+
+def test_the_preflight_shows_gpu_memory_apart():
+    report = report_plan("demo", {"device": "vulkan", "context": 128})
+    memory = report.as_dict()["memory"]
+    assert memory["gpu_bytes"] == sum(memory["gpu"].values()) > memory["gpu"]["weights"] > 0
+    assert "weights" not in memory["allocations"]
+    assert default_gpu().name in plan_text(report)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fault"),
+    [
+        (lambda logits: logits * 1.1, "inaccurate"),
+        (lambda logits: logits if len(logits) > 832 else np.nextafter(logits, np.inf), "how a prompt is split"),
+    ],
+    ids=["wrong", "one bit off for single rows"],
+)
+def test_a_gpu_that_fails_its_self_test_is_not_used(monkeypatch, tmp_path, caplog, tiny_checkpoint, spoil, fault):
+    read = VulkanProgram.read
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(VulkanProgram, "read", lambda program, span: spoil(read(program, span)))
+    monkeypatch.setattr(sizing, "has_real_gpu", lambda: True)
+    assert fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, {}).device == "cpu"
+    assert "failed its self-test" in caplog.text and fault in caplog.text
+    assert not list(tmp_path.rglob("gpu-*"))
+
+
+def test_a_pass_is_remembered_until_the_driver_changes(monkeypatch):
+    selftest.require_sound(gpu := default_gpu())
+    monkeypatch.setattr(selftest, "_fault", lambda _: "it was tested again")
+    selftest.require_sound(gpu)
+    monkeypatch.setattr(gpu, "identity", "a newer driver")
+    with pytest.raises(DeviceError, match="tested again"):
+        selftest.require_sound(gpu)
+
+
+def test_a_head_that_the_shaders_cannot_hold_is_refused_before_loading(tmp_path):
+    config = json.loads((TINY / "config.json").read_text()) | {"head_dim": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(DeviceError, match="head dimension that is a multiple of 32 up to 256, not 512"):
+        report_plan(str(tmp_path / "config.json"), {"device": "vulkan"})

@@ -1,0 +1,144 @@
+"""What a GPU program asks of wgpu, and that it gives the same on devices unlike this one."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from wgpu.backends import wgpu_native
+
+from deltaloom import LLM, DeviceError
+from deltaloom.backends import selftest
+from deltaloom.backends.program import Span
+from deltaloom.backends.step import Chunk, Draw, run_step
+from deltaloom.backends.vulkan import heaps
+from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, best_adapter, default_gpu
+from deltaloom.backends.vulkan.program import VulkanProgram
+from deltaloom.backends.vulkan.tuning import HARDWARE
+from deltaloom.engine.sizing import fit
+from deltaloom.formats.bare_config import read_bare_config
+from deltaloom.models.decoder import build_plan
+from deltaloom.plan.inputs import Capacity
+from tests.backends.harness import assert_same_bits, fetch
+from tests.backends.test_kernels import CASES, assert_matches_the_reference
+from tests.conftest import TINY
+
+WATCHED = {
+    "dispatches": (wgpu_native.GPUComputePassEncoder, "dispatch_workgroups", lambda *_: 1),
+    "submissions": (wgpu_native.GPUQueue, "submit", lambda *_: 1),
+    "created bytes": (wgpu_native.GPUDevice, "_create_buffer", lambda _, label, size, *rest: size),
+    "mapped bytes": (wgpu_native.GPUBuffer, "map_async", lambda _, mode, offset, size: size),
+}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts at wgpu's own door, so that nothing can go round it."""
+    counts = Counter()
+    default_gpu()
+
+    def watch(name, owner, method, amount):
+        def counted(*arguments, **named):
+            counts[name] += amount(*arguments, **named)
+            return original(*arguments, **named)
+
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, counted)
+
+    for name, how in WATCHED.items():
+        watch(name, *how)
+    return counts
+
+
+def on(gpu):
+    return lambda plan, tensors, threads=1: VulkanProgram(plan, tensors, gpu)
+
+
+@pytest.mark.parametrize("sequences", [1, 3])
+def test_a_decode_step_is_few_dispatches_one_submission_and_a_few_bytes_back(calls, sequences):
+    options = {"temperature": 0.8, "top_k": 20, "presence_penalty": 0.5, "ignore_eos": True}
+    steps, run = [], VulkanProgram.run
+
+    def noted(program, extent):
+        steps.append((extent, calls.copy()))
+        run(program, extent)
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        LLM("demo", device="vulkan", context=128, slots=3, draft="off") as llm,
+        ThreadPoolExecutor(sequences) as pool,
+    ):
+        patch.setattr(VulkanProgram, "run", noted)
+        list(pool.map(lambda token: llm.generate([token] * 3, max_tokens=16, **options), range(sequences)))
+    # From the start of a step to that of the next, with all that the engine does between them.
+    decoding = [
+        after - before
+        for (last, _), (extent, before), (following, after) in zip(steps, steps[1:], steps[2:], strict=False)
+        if last.rows == extent.rows == following.rows == extent.sequences == sequences
+    ]
+    assert len(decoding) > 4
+    for step in decoding[1:]:
+        assert 0 < step.pop("dispatches") <= 8 * 4
+        assert step == {"submissions": 1, "mapped bytes": 4 + 8 * sequences}
+
+
+def test_a_fork_copies_its_state_on_the_device(calls):
+    with LLM("demo", device="vulkan", context=128, slots=1, draft="off") as llm:
+        llm.generate(range(70), max_tokens=1)
+        calls.clear()
+        assert llm.generate([*range(70), 5], max_tokens=1).usage.cached_tokens >= 64
+    assert calls["mapped bytes"] < 100
+
+
+@pytest.mark.parametrize("options", [{"slots": 1, "snapshots": 0}, {"slots": 3, "quant": "q4", "kv": "q8"}], ids=str)
+def test_the_gpu_allocates_exactly_what_is_planned(calls, options):
+    spec, tensors = read_bare_config(TINY / "config.json", options.get("quant"))
+    fitted = fit(spec, tensors, {"device": "vulkan", "context": 100, **options})
+    calls.clear()
+    VulkanProgram(build_plan(spec, tensors, fitted.capacity, options.get("kv", "f16")), tensors, default_gpu()).close()
+    assert calls["created bytes"] + 2 * STAGING_BYTES == fitted.memory.gpu_bytes
+
+
+def test_buffers_split_at_the_binding_limit_give_the_same_bits(tiny_checkpoint):
+    tensors, results = tiny_checkpoint.tensors, []
+    plan = build_plan(tiny_checkpoint.spec, tensors, Capacity(context=128, slots=3, pages=9, rows=8, outputs=1))
+    for gpu in default_gpu(), Gpu(best_adapter(), binding_bytes=280_000):
+        with closing(VulkanProgram(plan, tensors, gpu)) as program:
+            run_step(program, [Chunk(1, 0, range(5), [8])])
+            size = fetch(program, "layers.0.delta_state")[0].size
+            program.copy([(Span("layers.0.delta_state", size, 2 * size), 2 * size)])
+            logits = run_step(program, [Chunk(2, 5, [7, 8], [8], [Draw()])]).logits
+            results.append(np.concatenate([logits.ravel(), fetch(program, "layers.0.delta_state").ravel()]))
+    assert len(gpu.allocate(3 * 4 * size).shards) == 2
+    assert_same_bits(*results)
+
+
+def test_the_tuning_for_real_gpus_passes_the_self_test():
+    selftest.require_sound(Gpu(best_adapter(), HARDWARE))
+
+
+@pytest.mark.parametrize("name", ["rms_norm-3-48", "attention-3-2-96", "gated_delta_net-2-6-48-96-1-4-carried"])
+def test_a_device_without_subgroups_matches_the_reference(name):
+    assert name in CASES
+    assert_matches_the_reference(on(Gpu(best_adapter(), replace(default_gpu().tuning, subgroups=False))), name)
+
+
+def test_vulkan_tells_the_memory_of_the_card_that_wgpu_chose():
+    assert 256 << 20 < default_gpu().free_bytes() < 1 << 40
+    assert heaps.free_bytes(vendor_id=1, device_id=1) == 0
+
+
+def test_a_device_that_stops_working_fails_its_requests_and_returns_no_old_token(monkeypatch):
+    gpu = Gpu(best_adapter())
+    selftest.require_sound(default_gpu())
+    monkeypatch.setattr("deltaloom.backends.vulkan.device.default_gpu", lambda: gpu)
+    with LLM("demo", device="vulkan", context=128, slots=1) as llm:
+        pieces = llm.stream("Once", ignore_eos=True)
+        next(pieces)
+        monkeypatch.setattr(gpu.device.queue, "submit", lambda commands: None)
+        with pytest.raises(DeviceError, match=r"has failed .*--device cpu"):
+            list(pieces)
+        with pytest.raises(DeviceError, match="has failed"):
+            llm.generate("Twice", max_tokens=1)

@@ -36,7 +36,7 @@ from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.backends.vulkan import shaders
 from deltaloom.backends.vulkan.device import Dispatch, Gpu, best_adapter, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
-from deltaloom.backends.vulkan.tuning import Tile
+from deltaloom.backends.vulkan.tuning import HARDWARE, Tile
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Capacity
@@ -96,7 +96,7 @@ def report(rig: Rig, generate: Callable[[int, int, int], object]) -> None:
 
 
 def suite(rig: Rig) -> None:
-    tests = ["tests/backends", "--ignore=tests/backends/cpu", "-k", "vulkan"]
+    tests = ["tests/backends", "--ignore=tests/backends/cpu", "-k", "vulkan", "--all-vulkan"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *tests], cwd=ROOT, check=True)
 
 
@@ -150,7 +150,7 @@ def tuning(rig: Rig) -> None:
     batches = {"1 x 1": batch(1, 1), "4 x 1": batch(4, 1), "16 x 1": batch(STREAMS, 1), f"1 x {rows}": batch(1, rows)}
     print("ms for a step of sequences x rows:", ", ".join(batches))
     for changes in {}, *OTHER_TUNINGS:
-        gpu = Gpu(best_adapter(), replace(default_gpu().tuning, eager=False, **changes))
+        gpu = Gpu(best_adapter(), replace(HARDWARE, eager=False, **changes))
         with closing(VulkanProgram(plan, source.tensors, gpu)) as program:
             times = (seconds(partial(run_step, program, each)) for each in batches.values())
             print(*(f"{1000 * time:9.2f}" for time in times), changes or "as shipped")

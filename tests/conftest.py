@@ -1,6 +1,7 @@
 """Fixtures that several packages' tests share."""
 
 import json
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,11 +12,36 @@ from typing import Any
 import pytest
 
 from deltaloom import LLM
+from deltaloom.engine import sizing
 from deltaloom.engine.job import Job
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.formats.tokenizer import Tokenizer
 
 TINY = Path(__file__).parent / "data" / "tiny-hybrid"
+
+# A software GPU is a hundred times slower than the CPU, so it leaves out what its other cases cover, or what cannot
+# differ on a GPU. `--all-vulkan` runs these too.
+REDUNDANT_ON_VULKAN = re.compile(
+    r"test_invariance.*(number_of_threads|vulkan-(demo|tiny-hybrid-q8|k-quant-llama-f16)|tiny-hybrid.*(token|edges))"
+    r"|whatever_is_accepted\[vulkan-[^28]"
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--all-vulkan", action="store_true", help="also run the cases that are slow on a software GPU")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.getoption("--all-vulkan"):
+        items[:] = [item for item in items if not ("vulkan" in item.name and REDUNDANT_ON_VULKAN.search(item.nodeid))]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def auto_is_the_cpu() -> Iterator[None]:
+    """Also on a machine that has a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sizing, "has_real_gpu", lambda: False)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ from deltaloom.engine.request import Outcome, Request, Status, check_prompt, che
 from deltaloom.engine.scheduler import Scheduler
 from deltaloom.engine.stepper import Stepper
 from deltaloom.engine.store import StateStore
-from deltaloom.errors import RequestError
+from deltaloom.errors import DeviceError, RequestError
 from deltaloom.plan.inputs import Capacity, Extent
 from deltaloom.plan.plan import Plan
 
@@ -98,6 +98,7 @@ class Engine:
             self._thread.join()
 
     def _serve(self) -> None:
+        ending: Exception = RequestError("the model was closed before the request finished")
         try:
             is_open = True
             while is_open:
@@ -106,12 +107,14 @@ class Engine:
                     self._finish(job, job.outcome())
                 if is_open and self._jobs:
                     self._step()
+        except DeviceError as error:  # While a state was moved, which is no one job's step.
+            ending = error
         finally:
             self._closed = True
             while not self._inbox.empty():
                 self._admit(self._inbox.get())
             for job in list(self._jobs.values()):
-                self._finish(job, RequestError("the model was closed before the request finished"))
+                self._finish(job, ending)
             if self._disk:
                 self._disk.close()
             del self._store, self._scheduler, self._stepper, self._disk  # They hold views of the program's memory.

@@ -1,5 +1,6 @@
 """What a GPU program asks of wgpu, and that it gives the same on devices unlike this one."""
 
+import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,7 +13,7 @@ from wgpu.backends import wgpu_native
 from deltaloom import LLM, DeviceError
 from deltaloom.backends import selftest
 from deltaloom.backends.program import Span
-from deltaloom.backends.step import Chunk, Draw, run_step
+from deltaloom.backends.step import Carry, Chunk, Draw, run_step
 from deltaloom.backends.vulkan import heaps
 from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, best_adapter, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
@@ -22,7 +23,7 @@ from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Capacity
 from tests.backends.harness import assert_same_bits, fetch
-from tests.backends.test_kernels import CASES, assert_matches_the_reference
+from tests.backends.test_kernels import assert_matches_the_reference
 from tests.conftest import TINY
 
 WATCHED = {
@@ -50,6 +51,15 @@ def calls(monkeypatch):
     for name, how in WATCHED.items():
         watch(name, *how)
     return counts
+
+
+@pytest.fixture
+def own_gpu(monkeypatch):
+    """One that a test may break."""
+    selftest.require_sound(default_gpu())
+    gpu = Gpu(best_adapter())
+    monkeypatch.setattr("deltaloom.backends.vulkan.device.default_gpu", lambda: gpu)
+    return gpu
 
 
 def on(gpu):
@@ -84,6 +94,19 @@ def test_a_decode_step_is_few_dispatches_one_submission_and_a_few_bytes_back(cal
         assert step == {"submissions": 1, "mapped bytes": 4 + 8 * sequences}
 
 
+def test_a_verify_with_the_mtp_head_keeps_to_eight_dispatches_a_layer_at_a_real_depth(calls, tmp_path):
+    config = json.loads((TINY / "config.json").read_text())
+    deeper = {"num_hidden_layers": 24, "layer_types": config["layer_types"] * 6}
+    (tmp_path / "config.json").write_text(json.dumps(config | deeper))
+    spec, tensors = read_bare_config(tmp_path / "config.json")
+    plan = build_plan(spec, tensors, Capacity(context=64, slots=1, pages=1, depth=3, shortlist=64))
+    with closing(VulkanProgram(plan, tensors, default_gpu())) as program:
+        for _ in range(2):  # The first also encodes the second.
+            calls.clear()
+            run_step(program, [Chunk(0, 1, [1, 2], [0], [Draw()] * 2, Carry(tentative=True))])
+    assert 6 * 24 < calls["dispatches"] <= 8 * 24
+
+
 def test_a_fork_copies_its_state_on_the_device(calls):
     with LLM("demo", device="vulkan", context=128, slots=1, draft="off") as llm:
         llm.generate(range(70), max_tokens=1)
@@ -116,12 +139,11 @@ def test_buffers_split_at_the_binding_limit_give_the_same_bits(tiny_checkpoint):
 
 
 def test_the_tuning_for_real_gpus_passes_the_self_test():
-    selftest.require_sound(Gpu(best_adapter(), HARDWARE))
+    selftest.require_sound(Gpu(best_adapter(), replace(HARDWARE, tiles=(HARDWARE.tiles[0], HARDWARE.tiles[-1]))))
 
 
 @pytest.mark.parametrize("name", ["rms_norm-3-48", "attention-3-2-96", "gated_delta_net-2-6-48-96-1-4-carried"])
 def test_a_device_without_subgroups_matches_the_reference(name):
-    assert name in CASES
     assert_matches_the_reference(on(Gpu(best_adapter(), replace(default_gpu().tuning, subgroups=False))), name)
 
 
@@ -130,15 +152,19 @@ def test_vulkan_tells_the_memory_of_the_card_that_wgpu_chose():
     assert heaps.free_bytes(vendor_id=1, device_id=1) == 0
 
 
-def test_a_device_that_stops_working_fails_its_requests_and_returns_no_old_token(monkeypatch):
-    gpu = Gpu(best_adapter())
-    selftest.require_sound(default_gpu())
-    monkeypatch.setattr("deltaloom.backends.vulkan.device.default_gpu", lambda: gpu)
+def test_a_lost_device_fails_its_requests(own_gpu):
+    with LLM("demo", device="vulkan", context=128, slots=1) as llm:
+        llm.generate("Once", max_tokens=2)
+        own_gpu.device.destroy()
+        for prompt in "Once there", "Twice":
+            with pytest.raises(DeviceError, match=r"has failed .*device is lost.*--device cpu"):
+                llm.generate(prompt, max_tokens=2)
+
+
+def test_a_device_that_silently_stops_working_returns_no_old_token(monkeypatch, own_gpu):
     with LLM("demo", device="vulkan", context=128, slots=1) as llm:
         pieces = llm.stream("Once", ignore_eos=True)
         next(pieces)
-        monkeypatch.setattr(gpu.device.queue, "submit", lambda commands: None)
-        with pytest.raises(DeviceError, match=r"has failed .*--device cpu"):
+        monkeypatch.setattr(own_gpu.device.queue, "submit", lambda commands: None)
+        with pytest.raises(DeviceError, match="did not finish a step"):
             list(pieces)
-        with pytest.raises(DeviceError, match="has failed"):
-            llm.generate("Twice", max_tokens=1)

@@ -44,6 +44,11 @@ class Block:
 
     shards: tuple[Range, ...]
 
+    @property
+    def stride(self) -> int:
+        """The bytes from one shard to the next, or 0 if there is just one."""
+        return self.shards[0].size * (len(self.shards) > 1)
+
     def ranges(self, start: int, stop: int, most: int = sys.maxsize) -> Iterator[Range]:
         """Where bytes [start, stop) lie, in pieces of at most `most`."""
         while start < stop:

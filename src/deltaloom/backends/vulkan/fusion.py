@@ -73,21 +73,19 @@ def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:
         bindings["gate"], place = head_slice(graph, step, "other", dim)
         bindings["y"] = step.bindings["y"]
         params |= {f"gate_{name}": value for name, value in place.items()}
-    turns = {port: turn for port in "kq" if port in bindings and (turn := graph.source(core, port, ROTATE))}
-    forms = {
-        (turn.bindings["angles"], "norm" in turn.bindings, turn.params["eps"], turn.params["dim"])
-        for turn in turns.values()
-    }
-    if (
-        len(turns) == 1 + ("q" in bindings)
-        and len(forms) == 1
-        and turns["k"].params["period"] == turns["k"].params["dim"] == dim
-    ):
-        for port, turn in turns.items():  # The queries come last, so their place is the one that stays.
-            names = {"x": port, "norm": f"{port}_norm", "angles": "angles"}
-            bindings |= {names[old]: name for old, name in turn.bindings.items() if old in names}
-            params |= {name: turn.params[name] for name in ("period", "offset", "eps")}
+    for port, turn in _rotations(graph, core, dim).items():  # The queries come last, so their place is the one kept.
+        names = {"x": port, "norm": f"{port}_norm", "angles": "angles"}
+        bindings |= {names[old]: name for old, name in turn.bindings.items() if old in names}
+        params |= {name: turn.params[name] for name in ("period", "offset", "eps")}
     return [replace(step, kernel=attention(I8 if "key_scales" in bindings else F16), bindings=bindings, params=params)]
+
+
+def _rotations(graph: Graph, core: Step, dim: int) -> dict[str, Step]:
+    """The steps that turn the keys and any queries, by port. None, unless they all do it alike and no key is sliced."""
+    ports = [port for port in "kq" if port in core.bindings]
+    turns = {port: turn for port in ports if (turn := graph.source(core, port, ROTATE)) and turn.params["dim"] == dim}
+    forms = {(turn.bindings["angles"], "norm" in turn.bindings, turn.params["eps"]) for turn in turns.values()}
+    return turns if len(turns) == len(ports) and len(forms) == 1 and turns["k"].params["period"] == dim else {}
 
 
 def _product(graph: Graph, step: Step) -> Sequence[Step] | None:

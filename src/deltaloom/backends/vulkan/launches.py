@@ -36,8 +36,8 @@ Grid = Callable[[Batch], tuple[int, ...]]
 class Launch:
     """One dispatch. Its ports are those of its step, and the `scratch` ones, which have that many bytes at the most.
 
-    `renamed` gives a port of the shader another one's memory. A product has settings for each tile, and the grid of
-    each is empty unless the batch takes that tile.
+    `renamed` gives a port of the shader another one's memory. A product has a launch for each tile, whose grid
+    is empty unless the batch takes that tile.
     """
 
     shader: str

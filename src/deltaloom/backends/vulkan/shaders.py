@@ -42,9 +42,7 @@ class Kernel:
 
 
 def bind(gpu: Gpu, template: str, settings: Mapping[str, Any], ports: Mapping[str, Block], counts: Range) -> Kernel:
-    splits = tuple(
-        (port, len(block.shards), block.shards[0].size * (len(block.shards) > 1)) for port, block in ports.items()
-    )
+    splits = tuple((port, len(block.shards), block.stride) for port, block in ports.items())
     source, declared = _render(template, tuple({**settings, "subgroups": gpu.tuning.subgroups}.items()), splits)
     kinds = tuple(kind for port, kind in declared for _ in ports[port].shards)
     if len(kinds) > gpu.most_bindings:
@@ -66,7 +64,10 @@ def source_hash() -> str:
 def _render(
     template: str, settings: tuple[tuple[str, Any], ...], splits: tuple[tuple[str, int, int], ...]
 ) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """The source, and the ports that it declares, in order and each with its kind of binding."""
+    """The source, and the ports that it declares, in order and each with its kind of binding.
+
+    `splits` has each bound port, with the number and the stride of its shards.
+    """
     ports = {port: split for port, *split in splits}
     declared: list[tuple[str, str]] = []
 

@@ -29,4 +29,4 @@ HARDWARE = Tuning((Tile(1, 1), Tile(4, 2), Tile(8, 2), Tile(16, 4)), slices=16, 
 
 # A software driver pays for each thread and each line that it compiles, and ends any thread after 65,535 turns of
 # its loops.
-SOFTWARE = Tuning((Tile(1, 1), Tile(8, 2)), slices=2, splits=16, sampler_threads=256, eager=False)
+SOFTWARE = Tuning((Tile(1, 2), Tile(8, 2)), slices=2, splits=16, sampler_threads=256, eager=False)

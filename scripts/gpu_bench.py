@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Check and time the GPU back end, with no network and no model file. Run it in a clone.
 
-    gpu_bench.py [SECTION...] [--size 4B] [--keep DIR]
+    gpu_bench.py [SECTION...] [--size 4B] [--oracle PYTHON] [--keep DIR]
 
     suite         the kernel suite on the GPU, against the reference
     bandwidth     how fast a shader reads the card's memory
@@ -14,21 +14,20 @@ With no section it runs them all. One that fails says why, the rest still run, a
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
 
 import numpy as np
+from gpu_peer import ORDINARY_IDS, SAMPLING, STREAMS, report, seconds
 from random_gguf import SIZES, text_config, write_standin
 
 from deltaloom import LLM
@@ -42,8 +41,6 @@ from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Capacity
 
 ROOT = Path(__file__).resolve().parent.parent
-STREAMS = 16
-SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95, "seed": 1}
 OTHER_TUNINGS = [
     {"slices": 8},
     {"slices": 4},
@@ -60,6 +57,7 @@ class Rig:
     folder: Path
     prompt: int
     tokens: int
+    oracle: str
 
     @cached_property
     def model(self) -> Path:
@@ -70,29 +68,11 @@ class Rig:
         return path
 
 
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """The median, after one run to warm up."""
-    times = []
-    for _ in range(repeats + 1):
-        began = perf_counter()
-        work()
-        times.append(perf_counter() - began)
-    return median(times[1:])
-
-
 def gpu_seconds(gpu: Gpu, dispatches: list[Dispatch], repeats: int = 3) -> float:
     """Without the time to encode them."""
     flag = gpu.allocate(4)
     commands = [gpu.record(dispatches) for _ in range(repeats + 1)]
     return seconds(lambda: (gpu.submit(commands.pop()), gpu.read(flag, 0, 4)), repeats)
-
-
-def report(rig: Rig, generate: Callable[[int, int, int], object]) -> None:
-    """`generate` takes the number of streams, the length of their prompts, and the tokens to make."""
-    print(f"prefill of {rig.prompt}: {rig.prompt / seconds(partial(generate, 1, rig.prompt, 1)):,.1f} tokens/s")
-    for streams in 1, STREAMS:
-        first, whole = (seconds(partial(generate, streams, 4, count), 1) for count in (1, 1 + rig.tokens))
-        print(f"decode, {streams} at once: {streams * rig.tokens / (whole - first):,.1f} tokens/s")
 
 
 def suite(rig: Rig) -> None:
@@ -116,27 +96,15 @@ def speed(rig: Rig, device: str = "vulkan") -> None:
     with LLM(rig.model, device=device, **options) as llm, ThreadPoolExecutor(STREAMS) as pool:
 
         def generate(streams: int, prompt: int, tokens: int) -> None:
-            prompts = np.random.default_rng(0).integers(700, size=(streams, prompt))
+            prompts = np.random.default_rng(0).integers(ORDINARY_IDS, size=(streams, prompt))
             list(pool.map(partial(llm.generate, max_tokens=tokens, ignore_eos=True, **SAMPLING), prompts))
 
-        report(rig, generate)
+        report(generate, rig.prompt, rig.tokens)
 
 
 def transformers(rig: Rig) -> None:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device(device := "cuda" if torch.cuda.is_available() else "cpu"):
-        config = AutoConfig.for_model(**text_config(rig.size))
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    sampling = {name: value for name, value in SAMPLING.items() if name != "seed"}
-
-    def generate(streams: int, prompt: int, tokens: int) -> None:
-        ids = torch.randint(700, (streams, prompt), device=device)
-        model.generate(ids, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=True, **sampling).cpu()
-
-    print(f"on {device}")
-    report(rig, generate)
+    peer = [rig.oracle, "-E", ROOT / "scripts" / "gpu_peer.py"]  # -E: our PYTHONPATH is not for it.
+    subprocess.run([*peer, json.dumps(text_config(rig.size)), str(rig.prompt), str(rig.tokens)], check=True)
 
 
 def tuning(rig: Rig) -> None:
@@ -181,6 +149,7 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="4B")
     parser.add_argument("--prompt", type=int, default=512, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=128, help="tokens to decode")
+    parser.add_argument("--oracle", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the stand-in for the next run")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
@@ -189,7 +158,7 @@ def main() -> None:
     print(default_gpu().identity)
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        rig = Rig(args.size, args.keep or Path(folder), args.prompt, args.tokens)
+        rig = Rig(args.size, args.keep or Path(folder), args.prompt, args.tokens, args.oracle)
         for name in args.sections or SECTIONS:
             print(f"\n== {name}")
             try:

@@ -1,6 +1,7 @@
 """One GPU: its memory, its queue, and what to do when it fails. Only this file and `shaders` know wgpu."""
 
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -211,6 +212,8 @@ def is_software(adapter: Any) -> bool:
 @cache
 def best_adapter() -> Any:
     logging.getLogger("wgpu").setLevel(logging.ERROR)  # It warns of windows and displays, which we never use.
+    if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa would look for the desktop's GPU, and print errors on finding none.
+        os.environ.setdefault("NODEVICE_SELECT", "1")
     with suppress(RuntimeError):  # Another user of wgpu in this process came first.
         set_instance_extras(backends=["Vulkan", "Metal"], flags=["Empty"])
     adapters = [found for found in wgpu.gpu.enumerate_adapters_sync() if found.info["backend_type"] != "OpenGL"]

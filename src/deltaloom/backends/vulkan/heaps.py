@@ -23,7 +23,7 @@ _MEMORY = np.dtype([*_CHAINED, *_TYPES, ("heap_count", "u4"), ("heaps", _HEAP, 1
 
 
 def free_bytes(vendor_id: int, device_id: int) -> int:
-    """What other processes have left of the largest heap on the first such card. An old driver gives all of it."""
+    """What is left of the largest heap on the first such card. An old driver gives all of it."""
     vulkan = ctypes.CDLL("vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1")
     application = ctypes.create_string_buffer(struct.pack("IPPIPII", _APPLICATION_INFO, 0, 0, 0, 0, 0, _VERSION_1_1))
     request = struct.pack("IPIPIPIP", _INSTANCE_CREATE_INFO, 0, 0, ctypes.addressof(application), 0, 0, 0, 0)
@@ -47,5 +47,6 @@ def _largest_heap(vulkan: ctypes.CDLL, card: c_void_p) -> int:
     budget["type"] = _MEMORY_BUDGET_PROPERTIES
     memory["type"], memory["next"] = _MEMORY_PROPERTIES_2, budget.ctypes.data
     vulkan.vkGetPhysicalDeviceMemoryProperties2(card, c_void_p(memory.ctypes.data))
-    sizes = np.where(budget["budgets"], budget["budgets"], memory["heaps"]["size"])
-    return int(sizes[memory["heaps"]["flags"] & _DEVICE_LOCAL != 0].max(initial=0))
+    allowed = np.where(budget["budgets"], budget["budgets"], memory["heaps"]["size"])
+    left = allowed - np.minimum(budget["usages"], allowed)
+    return int(left[memory["heaps"]["flags"] & _DEVICE_LOCAL != 0].max(initial=0))

@@ -59,6 +59,17 @@ def test_a_batch_drafts_where_rows_turn_out_to_be_cheap():
     assert speedup(lambda rows: 1 + rows / 100, [0.75] * 300, sequences=8) > 1.4
 
 
+def test_the_next_sequence_starts_from_the_last_ones_record_and_soon_has_its_own():
+    last = Odds(HEAD_CHANCES)
+    for _ in range(50):
+        last.record([0], [1], [2])
+    odds = last.passed_on()
+    assert odds.prospects([0]) < [0.2]
+    for _ in range(4):
+        odds.record([0], [1], [1])
+    assert odds.prospects([0]) > [0.55] and last.prospects([0]) < [0.1]
+
+
 def test_rows_go_to_the_likeliest_drafts():
     offers = [Offer([0.5, 0.2], True), Offer([0.9, 0.8, 0.7], False), Offer([], False)]
     assert [choose_depths(offers, rows, None) for rows in (0, 2, 4, 9)] == [[0, 0, 0], [0, 2, 0], [1, 3, 0], [2, 3, 0]]

@@ -9,7 +9,7 @@ from statistics import median
 
 ROW_COST = 0.08  # Until measured: a further row.
 PASS_COST = 0.1  # Until measured: a run of the MTP head.
-FIRST_TRIAL, TRIAL_STEPS = 4, 128  # Trials come at doubling intervals, and then at this one.
+FIRST_TRIAL, TRIAL_STEPS = 4, 256  # Trials come at doubling intervals, and then at this one.
 
 
 class Costs:

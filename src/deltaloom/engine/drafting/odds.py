@@ -1,5 +1,6 @@
 """How often one sequence's drafts are right, measured as it goes."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,6 +8,7 @@ from operator import mul
 
 MEMORY = 0.98  # What each new draft leaves of the weight of those before it.
 RESTING_MEMORY = 0.99  # The same for a step without one. So a drafter that misses is tried every 30 steps or so.
+PASSED_ON = 3
 
 # What is expected at first. The MTP head's first guess in a step reads the model's own hidden row, and is the better.
 HEAD_CHANCES = 0.75, 0.7
@@ -32,6 +34,13 @@ class Odds:
 
     def __init__(self, expected: Sequence[float]) -> None:
         self._tallies = [_Tally(chance) for chance in expected]
+
+    def passed_on(self) -> "Odds":
+        """A start for the next sequence: the same chances, with the weight of a few drafts."""
+        odds = copy.deepcopy(self)
+        for tally in odds._tallies:
+            tally.fade(PASSED_ON / max(tally.tried, PASSED_ON))
+        return odds
 
     def prospects(self, kinds: Iterable[int]) -> list[float]:
         """For each of a run of drafts, the chance that it and all before it are right."""

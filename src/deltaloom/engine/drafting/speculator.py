@@ -31,7 +31,7 @@ class Drafting:
 class _History:
     """A sequence's record with each drafter, and what each guessed for the current step."""
 
-    head: Odds = field(default_factory=lambda: Odds(HEAD_CHANCES))
+    head: Odds
     lookup: Odds = field(default_factory=lambda: Odds(COPY_CHANCES))
     copy: Copy = field(default_factory=lambda: Copy(0, []))
     guessed: list[int] = field(default_factory=list)
@@ -53,6 +53,7 @@ class Speculator:
     def __init__(self, drafting: Drafting, head: HeadDrafter | None) -> None:
         self._drafting, self._head = drafting, head
         self._histories: WeakKeyDictionary[Job, _History] = WeakKeyDictionary()
+        self._latest = Odds(HEAD_CHANCES)
         self._costs = cache(Costs)
         self._pass_seconds: float | None = None
 
@@ -91,7 +92,8 @@ class Speculator:
 
     def _offer(self, job: Job, room: int) -> Offer:
         if job not in self._histories:
-            self._histories[job] = _History()
+            self._histories[job] = _History(self._latest.passed_on())
+            self._latest = self._histories[job].head
             if self._head:
                 self._head.shortlist.notice(job.lane.tokens)
         history = self._histories[job]

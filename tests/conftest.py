@@ -33,7 +33,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if not config.getoption("--all-vulkan"):
-        items[:] = [item for item in items if not ("vulkan" in item.name and REDUNDANT_ON_VULKAN.search(item.nodeid))]
+        slow = [item for item in items if "vulkan" in item.name and REDUNDANT_ON_VULKAN.search(item.nodeid)]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import wgpu
+from wgpu.backends import wgpu_native
 
-from deltaloom import DeviceError, RequestError
+from deltaloom import RequestError
 from deltaloom.backends.reference import recurrent
 from deltaloom.gpu import causal_conv_step, gated_delta_step, to_gpu
 
@@ -53,6 +55,34 @@ def test_bad_operands_are_refused_and_change_nothing():
         causal_conv_step(vector, window, window)
     with pytest.raises(RequestError, match=r"state must have the shape \[heads, K, V\]"):
         gated_delta_step(*[vector] * 5, window)
-    with pytest.raises(DeviceError, match="multiple of 4"):
+    with pytest.raises(RequestError, match="multiple of 4"):
         gated_delta_step(*[vector] * 5, to_gpu(np.ones((3, 4, 5))))
     assert (window.numpy() == 1).all()
+
+
+def test_oversized_operands_are_refused_and_leave_the_gpu_working():
+    heads, channels = np.ones((65_536, 1)), np.ones(64 * 65_535 + 1, np.float32)
+    with pytest.raises(RequestError, match="at most 65535 heads"):
+        gated_delta_step(heads, heads, heads.repeat(4, 1), heads[:, 0], heads[:, 0], to_gpu(np.ones((65_536, 1, 4))))
+    with pytest.raises(RequestError, match="at most 4194240 channels"):
+        causal_conv_step(channels, to_gpu(channels[:, None]), channels[:, None])
+    with pytest.raises(RequestError, match="at most 4294967295 elements"):
+        to_gpu(np.broadcast_to(np.float32(0), 2**32))
+    assert to_gpu([1, 2]).numpy().tolist() == [1, 2]
+
+
+def test_an_array_of_several_pieces_comes_back_whole():
+    values = normal(0, 2_500_000)
+    np.testing.assert_array_equal(to_gpu(values).numpy(), values)
+
+
+@pytest.mark.parametrize(("owner", "method"), [(wgpu.GPUPromise, "sync_wait"), (wgpu_native.GPUBuffer, "read_mapped")])
+def test_an_interrupted_read_does_not_spoil_the_next(owner, method):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    array = to_gpu([1, 2])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, method, interrupt)
+        array.numpy()
+    assert array.numpy().tolist() == [1, 2]

@@ -13,12 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from deltaloom.backends.vulkan import shaders
 from deltaloom.backends.vulkan.device import Block, default_gpu
-from deltaloom.backends.vulkan.launches import Batch, Launch, delta_launches, window_launch
-from deltaloom.errors import RequestError
+from deltaloom.backends.vulkan.launches import THREADS, Batch, Launch, delta_launches, window_launch
+from deltaloom.errors import DeviceError, RequestError
 
 __all__ = ["GpuArray", "causal_conv_step", "gated_delta_step", "to_gpu"]
 
 WIDEST_WINDOW = 64  # A thread keeps its channel's window in registers.
+MOST_GROUPS = 65_535  # In one dispatch, on every device.
+MOST_ELEMENTS = 2**32 - 1  # Shaders index with 32 bits.
 _ONE_ROW = Batch(rows=1, outputs=0, sequences=1, splits=0, tentative=False)
 
 
@@ -42,6 +44,8 @@ def to_gpu(values: Operand) -> GpuArray:
     if isinstance(values, GpuArray):
         return values
     floats = np.asarray(values, np.float32)
+    if floats.size > MOST_ELEMENTS:
+        raise RequestError(f"an array has at most {MOST_ELEMENTS} elements, not {floats.size}")
     return GpuArray(floats.shape, _block_of(floats))
 
 
@@ -55,7 +59,12 @@ def gated_delta_step(q: Operand, k: Operand, v: Operand, g: Operand, beta: Opera
     """
     heads, key_dim, value_dim = _shape_of("state", state, "heads, K, V")
     sizes = {"key_heads": heads, "value_heads": heads, "key_dim": key_dim, "value_dim": value_dim}
-    (launch,) = delta_launches({**sizes, "tiled": 0, "stash_rows": 0}, rows=1)
+    if heads > MOST_GROUPS:
+        raise RequestError(f"a state has at most {MOST_GROUPS} heads, not {heads}")
+    try:
+        (launch,) = delta_launches({**sizes, "tiled": 0, "stash_rows": 0}, rows=1)
+    except DeviceError as error:  # Here it is the caller who chose the sizes.
+        raise RequestError(str(error)) from None
     ports = {
         "q": _checked("q", q, heads, key_dim),
         "k": _checked("k", k, heads, key_dim),
@@ -75,6 +84,8 @@ def causal_conv_step(x: Operand, window: GpuArray, weight: Operand) -> GpuArray:
     channels, width = _shape_of("window", window, "channels, width")
     if width > WIDEST_WINDOW:
         raise RequestError(f"a window has at most {WIDEST_WINDOW} columns, not {width}")
+    if channels > MOST_GROUPS * THREADS:
+        raise RequestError(f"a window has at most {MOST_GROUPS * THREADS} channels, not {channels}")
     if weight is window:
         raise RequestError("the window cannot be the weight too")
     sizes = {"channels": channels, "history": width, "taps": width, "stash_rows": 0}

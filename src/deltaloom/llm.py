@@ -20,8 +20,8 @@ from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
 from deltaloom.engine.fingerprint import fingerprint
 from deltaloom.engine.request import Outcome, Request, Status, check_prompt, check_tokens
-from deltaloom.engine.sizing import fit
-from deltaloom.errors import ModelError, OptionError, RequestError
+from deltaloom.engine.sizing import Fit, fit, fit_cpu_instead
+from deltaloom.errors import DeviceError, ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.options import EngineOptions, GenerationOptions, Settings, check_options
 from deltaloom.preparer import Prepared, Preparer, integers, read_template
@@ -37,6 +37,12 @@ class LLM:
     `model` is a GGUF file, a safetensors folder, a hub name or "demo". `deltaloom.options` lists the options.
     """
 
+    context: int
+    slots: int
+    snapshots: int
+    threads: int
+    memory_bytes: int
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -45,30 +51,40 @@ class LLM:
         before_weights: Callable[["LLM"], object] = lambda _: None,
         **options: Unpack[EngineOptions],
     ) -> None:
-        """`before_weights` may use `tokenize`, `chat_tokens` and `check_prompt`, to fail before the slow part."""
+        """`before_weights` may use `tokenize`, `chat_tokens` and `check_prompt`, to fail before the slow part.
+
+        It is called again if `auto` cannot load the model on a GPU and takes the CPU, where the context may differ.
+        """
         if not isinstance(model, str | os.PathLike):
             raise ModelError(f"a model is a path or a name, not {type(model).__name__}")
         given = cast(EngineOptions, check_options(EngineOptions, options, OptionError))
         template = read_template(Path(path)) if (path := given.get("chat_template")) else None
         source = open_checkpoint(os.fspath(model), quant=given.get("quant"), mtp=given.get("mtp"))
         spec, tensors = source.spec, source.tensors
-        fitted = fit(spec, tensors, given)
-        plan, capacity = fitted.plan, fitted.capacity
-        disk = _disk(given, capacity.snapshots)
         self.name: str = source.name
         self.vocab: int = spec.vocab
-        self.context: int = capacity.context
-        self.slots: int = capacity.slots
-        self.snapshots: int = capacity.snapshots
-        self.threads: int = fitted.threads
-        self.memory_bytes: int = fitted.memory.total_bytes
-        self._preparer = Preparer(source, self.context, template)
-        self._tokenizer, self.sampling = self._preparer.tokenizer, self._preparer.sampling
-        before_weights(self)
 
-        program = load_program(fitted.device, plan, tensors, self.threads, progress, fitted.compiler_bytes)
-        identify = partial(fingerprint, spec, tensors, plan, program.numerics)
-        self._engine = Engine(program, plan, capacity, identify, disk, fitted.drafting)
+        def start(fitted: Fit) -> Engine:
+            plan, capacity = fitted.plan, fitted.capacity
+            disk = _disk(given, capacity.snapshots)
+            self.context, self.slots, self.snapshots = capacity.context, capacity.slots, capacity.snapshots
+            self.threads, self.memory_bytes = fitted.threads, fitted.memory.total_bytes
+            self._preparer = Preparer(source, self.context, template)
+            self._tokenizer, self.sampling = self._preparer.tokenizer, self._preparer.sampling
+            before_weights(self)
+            program = load_program(fitted.device, plan, tensors, self.threads, progress, fitted.compiler_bytes)
+            identify = partial(fingerprint, spec, tensors, plan, program.numerics)
+            return Engine(program, plan, capacity, identify, disk, fitted.drafting, fitted.most_effort)
+
+        chosen, refusal = fit(spec, tensors, given), ""
+        try:
+            self._engine = start(chosen)
+        except DeviceError as error:
+            if not chosen.card or given.get("device") == "vulkan":
+                raise
+            refusal = str(error)
+        if refusal:  # Only now, as the error's frames held on to the GPU's memory.
+            self._engine = start(fit_cpu_instead(spec, tensors, given, refusal))
         self._finalizer = weakref.finalize(self, self._engine.close)  # Also runs when the interpreter exits.
 
     def __enter__(self) -> Self:

@@ -82,6 +82,12 @@ def test_a_prompt_beside_a_stream_gets_fewer_rows_as_attention_makes_them_dearer
     assert steps[-1] == [(stream, 1), (long, pytest.approx(ROWS_BESIDE_STREAMS / 4, abs=1))]
 
 
+def test_a_cap_on_effort_shortens_the_steps_of_a_lone_prompt():
+    bench = Bench(Capacity(2048, 1, 64), horizon=256, most_effort=256)
+    bench.add([0] * 2000)
+    assert [bench.step()[0].rows for _ in range(3)] == [256, 128, 103]
+
+
 def test_lanes_get_a_slot_in_order_of_arrival_and_reuse_the_lowest_pages():
     bench = Bench(Capacity(256, 1, 4))
     lanes = [bench.add([0] * length) for length in (200, 100, 1)]

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from deltaloom.backends.host import HostProgram
 from deltaloom.engine import store
-from deltaloom.engine.store import Place
+from deltaloom.engine.store import Place, StateStore
 from deltaloom.errors import PlanError
 from tests.engine.states import Network, Toy, place_of, some_tokens
 
@@ -85,3 +86,25 @@ def test_a_copy_out_of_range_is_refused():
     for copy in lambda: states.copy_slot(0, -1), lambda: states.copy_page(64, 0, 1), lambda: states.copy_page(0, 1, 65):
         with pytest.raises(PlanError):
             copy()
+
+
+@pytest.mark.parametrize(
+    ("view", "reason"),
+    [
+        (np.zeros((3, 8), np.float32)[:, :4], "not one contiguous component"),
+        (np.broadcast_to(np.zeros(4, np.float32), (3, 4)), "not one contiguous component"),
+        (np.zeros((3, 4), np.float16), "type and shape"),
+        (np.zeros((4, 3), np.float32), "type and shape"),
+    ],
+)
+def test_memory_that_is_not_the_plans_tensor_is_refused(view, reason):
+    toy = Toy()
+
+    class Misshapen(HostProgram):
+        plan = toy.plan
+
+        def view(self, name):
+            return view if name == "value" else toy.view(name)
+
+    with pytest.raises(PlanError, match=reason):
+        StateStore(Misshapen(), toy.plan)

@@ -1,16 +1,24 @@
 """The part of a `Program` that is the same for all whose buffers are in the host's memory."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.program import Span
+from deltaloom.errors import PlanError
+from deltaloom.formats.tensor import NUMPY_TYPES
+from deltaloom.plan.buffers import Role
+from deltaloom.plan.plan import Plan
 
 
 class HostProgram(ABC):
+    plan: Plan
+
     @abstractmethod
     def view(self, name: str) -> NDArray[Any]:
         """The memory of any buffer. A state's axes may be split, but its elements come in the plan's order."""
@@ -20,7 +28,7 @@ class HostProgram(ABC):
         return tokens, [logits.item(row, token) for row, token in enumerate(tokens)]
 
     def read(self, span: Span) -> NDArray[Any]:
-        view = self.view(span.name)
+        view = self._checked_view(span.name)
         if view.flags.c_contiguous:
             return view.reshape(-1)[span.start : span.stop]
         values = np.empty(span.stop - span.start, view.dtype)
@@ -29,14 +37,31 @@ class HostProgram(ABC):
         return values
 
     def write(self, span: Span, values: NDArray[Any]) -> None:
-        for part, flat in _beside(self.view(span.name), span, values):
+        for part, flat in _beside(self._checked_view(span.name), span, values):
             part[...] = flat
 
     def copy(self, spans: Iterable[tuple[Span, int]]) -> None:
         for (name, start, stop), target in spans:
-            view = self.view(name)
+            view = self._checked_view(name)
             for old, new in zip(_parts(view, start, stop), _parts(view, target, target + stop - start), strict=True):
                 new[...] = old
+
+    @cached_property
+    def _unchecked(self) -> set[str]:
+        return {name for name, buffer in self.plan.used.items() if buffer.role is Role.STATE}
+
+    def _checked_view(self, name: str) -> NDArray[Any]:
+        """Refuses a state whose memory is not the plan's tensor, with neither gaps nor overlaps."""
+        view = self.view(name)
+        if name in self._unchecked:
+            buffer = self.plan.buffers[name]
+            extents = buffer.extents(self.plan.sizes)
+            if (view.dtype, len(view), view.size) != (NUMPY_TYPES[buffer.dtype], extents[0], math.prod(extents)):
+                raise PlanError(f"the program's {name} does not have the plan's type and shape")
+            if not view.transpose(np.argsort(view.strides)).flags.f_contiguous:
+                raise PlanError(f"the program's {name} is not one contiguous component")
+            self._unchecked.discard(name)
+        return view
 
 
 def _beside(view: NDArray[Any], span: Span, values: NDArray[Any]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:

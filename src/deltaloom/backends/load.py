@@ -19,30 +19,31 @@ _GPU_FILES = "dri/renderD*", "nvidia*", "dxg", "kgsl*", "mali*"  # Under /dev. O
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU that works. `free_bytes` is None if it has no memory of its own, and uses the host's."""
+    """A GPU that works. `free_bytes` is None if its driver cannot be asked."""
 
     name: str
     free_bytes: int | None
+    is_discrete: bool  # Any other uses the host's memory.
 
 
 def has_real_gpu() -> bool:
     """A software driver does not count. Where there can be no GPU, this loads no library."""
     if not find_spec("wgpu") or (sys.platform == "linux" and not any(any(Path("/dev").glob(n)) for n in _GPU_FILES)):
         return False
-    from deltaloom.backends.vulkan.device import best_adapter, is_software
-
     with suppress(DeviceError):
+        from deltaloom.backends.vulkan.device import best_adapter, is_software
+
         return not is_software(best_adapter())
     return False
 
 
-def open_card() -> Card:
-    """Raises a `DeviceError` that says why there is none."""
+def open_card(*, insist: bool) -> Card:
+    """Raises a `DeviceError` that says why there is none. `insist` tries even one whose self-test once crashed."""
     from deltaloom.backends.selftest import require_sound
     from deltaloom.backends.vulkan.device import default_gpu
 
-    require_sound(gpu := default_gpu())
-    return Card(gpu.name, gpu.free_bytes() if gpu.is_discrete else None)
+    require_sound(gpu := default_gpu(), insist=insist)
+    return Card(gpu.name, gpu.free_bytes() if gpu.has_budget else None, gpu.is_discrete)
 
 
 def footprint_of(device: Device, plan: Plan, threads: int) -> Footprint:

@@ -4,48 +4,69 @@ import hashlib
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import accumulate, cycle, pairwise
+from pathlib import Path
 
 import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
-from deltaloom.backends.program import Program
+from deltaloom.backends.program import Program, Span
 from deltaloom.backends.reference.program import ReferenceProgram
 from deltaloom.backends.reference.sampling import sample
-from deltaloom.backends.step import Carry, Chunk, Draw, run_step
+from deltaloom.backends.step import Carry, Chunk, Draw, Edits, run_step
 from deltaloom.backends.vulkan.device import Gpu
 from deltaloom.backends.vulkan.program import VulkanProgram, numerics
 from deltaloom.errors import DeviceError
 from deltaloom.formats.blocks import ENCODERS
 from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.formats.dtypes import F32, Q4_K
 from deltaloom.formats.locate import DEMO
 from deltaloom.formats.quantize import quantize
 from deltaloom.formats.tensor import Tensor
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan import kernels as op
-from deltaloom.plan.inputs import Capacity
+from deltaloom.plan.buffers import Buffer, Dim, Role
+from deltaloom.plan.builder import Builder, Weight
+from deltaloom.plan.inputs import OUTPUTS, ROWS, Capacity
+from deltaloom.plan.plan import Plan
 
 LENGTH = 70  # More than a page.
 CAPACITY = Capacity(context=LENGTH, slots=1, pages=2, rows=LENGTH, outputs=LENGTH, depth=2)
 DRAW = Draw(temperature=1.5, top_k=20, top_p=0.9, seed=1)
 LARGEST_ERROR = 0.03  # Relative to the logits. Int8 activations alone give a third of that.
+WIDTH, DEPTH, VOCAB, EDITS = 80, 2560, 70_001, 3000  # Enough for every thread of a workgroup to go round again.
 
 
-def require_sound(gpu: Gpu) -> None:
-    """Raises `DeviceError` if the GPU fails. A pass is remembered in the user's cache folder."""
+def require_sound(gpu: Gpu, *, insist: bool = True) -> None:
+    """Raises `DeviceError` if the GPU fails. A pass is remembered in the user's cache folder.
+
+    So is a test that never ended, as when a driver takes the process down. Only `insist` tries that GPU again.
+    """
     passed = (
         platformdirs.user_cache_path("deltaloom") / f"gpu-{hashlib.sha256(numerics(gpu).encode()).hexdigest()[:32]}"
     )
+    trying = passed.with_suffix(".trying")
     if passed.exists():
         return
-    if fault := _fault(gpu):
-        raise DeviceError(f"the GPU {gpu.name} failed its self-test: {fault}; a newer driver may help")
-    with suppress(OSError):  # Then it is tested again next time.
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
+    if trying.exists() and not insist:
+        raise DeviceError(f"the last self-test of the GPU {gpu.name} did not end; --device vulkan tries it again")
+    _note(trying)
+    try:
+        if fault := _model_fault(gpu) or _size_fault(gpu):
+            raise DeviceError(f"the GPU {gpu.name} failed its self-test: {fault}; a newer driver may help")
+        _note(passed)
+    finally:
+        with suppress(OSError):
+            trying.unlink()
 
 
-def _fault(gpu: Gpu) -> str | None:
+def _note(path: Path) -> None:
+    with suppress(OSError):  # Then the GPU is tested again next time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def _model_fault(gpu: Gpu) -> str | None:
     demo = open_checkpoint(DEMO)
     tensors = _in_every_type(dict(demo.tensors))
     plan = build_plan(demo.spec, tensors, CAPACITY)
@@ -54,7 +75,7 @@ def _fault(gpu: Gpu) -> str | None:
     with closing(VulkanProgram(plan, tensors, gpu)) as program:
         outputs = run_step(program, [_chunk(0, LENGTH)])
         whole = outputs.logits
-        if not np.linalg.norm(whole - expected) <= LARGEST_ERROR * np.linalg.norm(expected):
+        if not _is_near(whole, expected):
             return "its logits are inaccurate"
         if outputs.tokens != sample(whole, *(program.view(port.name) for port in op.SAMPLE.ports[1:-1])).tolist():
             return "it samples other tokens than it should"
@@ -66,6 +87,46 @@ def _fault(gpu: Gpu) -> str | None:
         if _logits(program, chunks).tobytes() != whole.tobytes():
             return "its logits depend on how a prompt is split"
     return None
+
+
+def _size_fault(gpu: Gpu) -> str | None:
+    """What the demo model is too small to show: a deep product in every tile, and draws from a large vocabulary."""
+    random, rows = np.random.default_rng(0), gpu.tuning.tiles[-1].rows
+    faint = 5e-4 * random.standard_normal((WIDTH, DEPTH), np.float32)  # Their f16 units are subnormal.
+    tensors = {"weight": quantize(Tensor.of("weight", faint), Q4_K)}
+    amounts = random.uniform([[0.5], [-9.0]], [[2.0], [9.0]], (2, EDITS)).astype(np.float32)
+    edits = Edits(random.permutation(VOCAB)[:EDITS].astype(np.int32), *amounts)
+    draws = [replace(draw, edits=edits) for draw in (DRAW, replace(DRAW, top_k=0), Draw())]
+    plan = _product_and_draw(tensors, replace(CAPACITY, rows=rows, outputs=len(draws), depth=0))
+    inputs = {name: random.standard_normal(plan.buffers[name].extents(plan.sizes)) for name in ("x", "logits")}
+
+    def results(program: Program, count: int) -> tuple[NDArray[np.float32], list[int]]:
+        for name, values in inputs.items():
+            program.view(name)[:] = values
+        tokens = run_step(program, [Chunk(0, 0, [0] * count, (0,), draws[:count])]).tokens
+        return program.read(Span("y", 0, count * WIDTH)).copy(), tokens
+
+    with closing(ReferenceProgram(plan, tensors)) as reference:
+        expected, expected_tokens = results(reference, rows)
+    with closing(VulkanProgram(plan, tensors, gpu)) as program:
+        *parts, (whole, tokens) = (results(program, tile.rows) for tile in gpu.tuning.tiles)
+    if not _is_near(whole, expected):
+        return "its deep products are inaccurate"
+    if not all(whole.tobytes().startswith(part.tobytes()) for part, _ in parts):
+        return "its deep products depend on the size of a batch"
+    return None if tokens == expected_tokens else "it samples other tokens than it should from a large vocabulary"
+
+
+def _product_and_draw(tensors: dict[str, Tensor], capacity: Capacity) -> Plan:
+    build, one = Builder(capacity.sizes() | {"vocab": VOCAB}, tensors, {}), Dim("one")
+    x, weight = Buffer("x", Role.INPUT, F32, (ROWS, one * DEPTH)), Weight("weight", (one * WIDTH, one * DEPTH))
+    build(op.MATMUL, output="y", x=x, weight=weight)
+    build(op.SAMPLE, output="sampled", logits=Buffer("logits", Role.INPUT, F32, (OUTPUTS, one * VOCAB)))
+    return build.plan()
+
+
+def _is_near(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
+    return bool(np.linalg.norm(actual - expected) <= LARGEST_ERROR * np.linalg.norm(expected))
 
 
 def _in_every_type(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

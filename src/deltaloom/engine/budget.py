@@ -84,17 +84,17 @@ class MemoryPlan:
 
 
 class Room(NamedTuple):
-    """Bytes of the host's memory, and of a card's own."""
+    """Bytes of the host's memory, and of what a GPU's driver gives, which may be a part of the same."""
 
     host: int
     card: int
 
     @staticmethod
     def of(memory: MemoryPlan) -> "Room":
-        return Room(memory.total_bytes, memory.card_bytes)
+        return Room(memory.total_bytes, memory.gpu_bytes)
 
     def holds(self, memory: MemoryPlan) -> bool:
-        return memory.total_bytes <= self.host and memory.card_bytes <= self.card
+        return memory.total_bytes <= self.host and memory.gpu_bytes <= self.card
 
     def towards(self, most: "Room", share: float) -> "Room":
         """With that share of what is left below `most`."""

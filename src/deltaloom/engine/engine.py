@@ -42,10 +42,12 @@ class Engine:
         fingerprint: Callable[[], str],
         disk: tuple[Path, int] | None = None,
         drafting: Drafting = Drafting(),  # noqa: B008 - It is frozen.
+        most_effort: float = math.inf,
     ) -> None:
         """`plan` is the unfused one. `disk` is a folder for checkpoints, and its cap in bytes.
 
         `fingerprint` reads all the weights, so it is called only when a checkpoint crosses the engine's border.
+        `most_effort` is the scheduler's.
         """
         self.capacity = capacity
         self.vocab = program.plan.sizes["vocab"]
@@ -53,11 +55,12 @@ class Engine:
         self._fingerprint = cache(fingerprint)
         self._store = StateStore(program, plan)
         self._disk = DiskTier(*disk, self._store, self._fingerprint()) if disk else None
-        self._scheduler = Scheduler(capacity, Lanes(capacity, self._store, self._disk), _horizon(plan))
+        self._scheduler = Scheduler(capacity, Lanes(capacity, self._store, self._disk), _horizon(plan), most_effort)
         self._stepper = Stepper(program, capacity, self._scheduler.lanes, self._store.stashes, drafting)
         self._jobs: dict[Lane, Job] = {}
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._closed = False
+        self._loss: str | None = None  # Why the device stopped the engine, if it did.
         self._pid = os.getpid()
         self._publish()
         self._thread = threading.Thread(target=self._serve, name="deltaloom-engine", daemon=True)
@@ -65,8 +68,7 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuses what a step would refuse, so that a bad request never shares a batch with good ones."""
-        if self._closed:
-            raise RequestError("the model is closed")
+        self._require_open()
         check_prompt(request.prompt, self.capacity.context, self.vocab, room=int(request.max_tokens != 0))
         check_tokens(request.sampling.get("logit_bias") or (), self.vocab)
         if request.capture:
@@ -81,8 +83,7 @@ class Engine:
         self.check(request)
         self._inbox.put(Job(request, self.capacity.context))
         # Looking after the put closes the race with `close`: a job that the loop missed is always refused here.
-        if self._closed:
-            raise RequestError("the model is closed")
+        self._require_open()
         if os.getpid() != self._pid:  # Not `is_alive`, which an interrupt can turn False for good in Python 3.11.
             raise RequestError("the model was loaded in another process; load it after the fork")
 
@@ -97,6 +98,10 @@ class Engine:
         if not threading.current_thread().name.startswith((self._thread.name, DISK_THREAD)):
             self._thread.join()
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise DeviceError(self._loss) if self._loss else RequestError("the model is closed")
+
     def _serve(self) -> None:
         ending: Exception = RequestError("the model was closed before the request finished")
         try:
@@ -107,8 +112,8 @@ class Engine:
                     self._finish(job, job.outcome())
                 if is_open and self._jobs:
                     self._step()
-        except DeviceError as error:  # While a state was moved, which is no one job's step.
-            ending = error
+        except DeviceError as error:  # No state on it can be trusted any more.
+            ending, self._loss = error, str(error)
         finally:
             self._closed = True
             while not self._inbox.empty():
@@ -135,6 +140,8 @@ class Engine:
         shares = {self._jobs[share.lane]: share for share in self._scheduler.schedule()}
         self._publish()
         self._stepper.step(shares)
+        if loss := next((job.error for job in shares if isinstance(job.error, DeviceError)), None):
+            raise loss
         for job in shares:
             if job.error or job.reason:
                 self._finish(job, job.error or self._ending(job))

@@ -23,13 +23,18 @@ class Share(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. `horizon` is the position at which attention doubles the cost of a row."""
+    """First come, first served. `horizon` is the position at which attention doubles the cost of a row.
 
-    def __init__(self, capacity: Capacity, lanes: Lanes, horizon: float = math.inf) -> None:
+    The prompts of any one step cost about `most_effort` rows at an empty context, or less.
+    """
+
+    def __init__(
+        self, capacity: Capacity, lanes: Lanes, horizon: float = math.inf, most_effort: float = math.inf
+    ) -> None:
         self.capacity = capacity
         self.lanes = lanes
         self.waiting: deque[Lane] = deque()
-        self._horizon = horizon
+        self._horizon, self._most_effort = horizon, most_effort
         self._leaders: dict[Lane, tuple[Lane, int]] = {}  # Whom a lane waits for, and until what position.
 
     def add(self, lane: Lane) -> None:
@@ -42,7 +47,8 @@ class Scheduler:
         ordered = sorted(self.lanes.running, key=_is_prefilling)
         shares = []
         rows_left, outputs_left = self.capacity.rows, self.capacity.outputs
-        effort_left = math.inf if not ordered or _is_prefilling(ordered[0]) else ROWS_BESIDE_STREAMS
+        streaming = bool(ordered) and not _is_prefilling(ordered[0])
+        effort_left = min(self._most_effort, ROWS_BESIDE_STREAMS if streaming else math.inf)
         for lane in ordered:
             pending = len(lane.tokens) - lane.computed
             rows = min(pending, rows_left)

@@ -1,6 +1,8 @@
 """Fits the context, the slots, the snapshots and the KV pages to the model, to each other and to memory."""
 
 import logging
+import math
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -52,6 +54,11 @@ class Fit:
         """What is left for the processes that compile kernels, which end before weights are loaded."""
         return self.limit_bytes - self.memory.idle_bytes
 
+    @property
+    def most_effort(self) -> float:
+        """A system resets a GPU that is busy for too long, so a step there must not grow with the context."""
+        return self.capacity.rows if self.card else math.inf
+
 
 def full_capacity(context: int, slots: int) -> Capacity:
     """A capacity in which every slot can fill its context, so that pages never run out."""
@@ -67,9 +74,16 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, 
     try:
         return _fit(spec, tensors, options, available, "vulkan")
     except (DeviceError, OptionError) as refusal:
-        fitted = _fit(spec, tensors, options, available, "cpu")
-        logging.getLogger(__name__).warning("using the CPU, since %s", refusal)
-        return fitted
+        return fit_cpu_instead(spec, tensors, options, str(refusal), available)
+
+
+def fit_cpu_instead(
+    spec: ModelSpec, tensors: Mapping[str, Tensor], options: EngineOptions, reason: str, available: int | None = None
+) -> Fit:
+    """For `auto`, when the GPU will not do. It tells the user why."""
+    fitted = _fit(spec, tensors, options, available, "cpu")
+    logging.getLogger(__name__).warning("using the CPU, since %s", reason)
+    return fitted
 
 
 def _fit(
@@ -78,9 +92,9 @@ def _fit(
     wanted = _Wanted(options.get("context"), options.get("slots"), options.get("snapshots"))
     if wanted.context and wanted.context > spec.max_context:
         raise OptionError(f"a context of {wanted.context} is more than the model's maximum of {spec.max_context}")
-    card, threads = open_card() if device == "vulkan" else None, options.get("threads") or usable_cores()
-    card_free = card.free_bytes if card else None
-    card_limit = max((card_free or 0) - CARD_RESERVE_BYTES, 0)
+    card = open_card(insist=options.get("device") == "vulkan") if device == "vulkan" else None
+    threads, gpu_apart = options.get("threads") or usable_cores(), bool(card and card.is_discrete)
+    card_limit = max(card.free_bytes - CARD_RESERVE_BYTES, 0) if card and card.free_bytes is not None else sys.maxsize
     free = free_memory() if available is None else available
 
     def fitter_for(changes: EngineOptions) -> _Fitter:
@@ -91,7 +105,7 @@ def _fit(
         @cache
         def memory_at(capacity: Capacity) -> MemoryPlan:
             sizes = {**plan.sizes, **with_drafts(capacity).sizes()}
-            return plan_memory(footprint, sizes, options, gguf=from_gguf(tensors), gpu_apart=card_free is not None)
+            return plan_memory(footprint, sizes, options, gguf=from_gguf(tensors), gpu_apart=gpu_apart)
 
         usable, budget = free, int(options.get("memory") or 0)
         if available is None:  # The figure includes the interpreter, which has taken its share already.

@@ -46,6 +46,8 @@ class StateStore:
         self.stashes = Stashes(program)
         self._names = state_buffers(plan)
         self._strides = {name: math.prod(plan.buffers[name].extents(plan.sizes)[1:]) for name in self._names.values()}
+        for name in self._strides:  # A program that refuses a state's memory does so now, and not amid a request.
+            program.read(Span(name, 0, 0))
         self.ports = tuple(self._names)
         self.context = plan.sizes["context"]
         self._slotted = [port for port in self.ports if port.storage is Storage.CONTIGUOUS]

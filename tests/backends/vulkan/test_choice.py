@@ -8,9 +8,10 @@ import sys
 import numpy as np
 import pytest
 
-from deltaloom import DeviceError, OptionError
+from deltaloom import LLM, DeviceError, OptionError
 from deltaloom.backends import load, selftest
 from deltaloom.backends.load import Card
+from deltaloom.backends.vulkan import shaders
 from deltaloom.backends.vulkan.device import best_adapter, default_gpu, is_software
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.engine import sizing
@@ -26,9 +27,9 @@ MIB = 1 << 20
 def with_card(monkeypatch, tiny_checkpoint):
     """Fits the model to a machine with a real card that has this much to spare."""
 
-    def fitted(spare, **options):
+    def fitted(spare, discrete=True, **options):
         monkeypatch.setattr(sizing, "has_real_gpu", lambda: True)
-        monkeypatch.setattr(sizing, "open_card", lambda: Card("a card", CARD_RESERVE_BYTES + spare))
+        monkeypatch.setattr(sizing, "open_card", lambda insist: Card("a card", CARD_RESERVE_BYTES + spare, discrete))
         return fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, options, available=64 << 30)
 
     return fitted
@@ -45,6 +46,14 @@ def refusal(prelude="", **environment):
 def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
     assert 'pip install "deltaloom[gpu]"' in refusal("import sys; sys.modules['wgpu'] = None")
     assert "install its Vulkan driver" in refusal(VK_ICD_FILENAMES=os.devnull, VK_DRIVER_FILES=os.devnull)
+
+
+@pytest.mark.parametrize(
+    "spoil", ["wgpu.version_info = 0, 19", "sys.modules['wgpu.backends.wgpu_native.extras'] = None"]
+)
+def test_with_an_old_or_broken_wgpu_auto_takes_the_cpu(spoil):
+    auto = "from deltaloom.backends import load; load._GPU_FILES = ['null']; assert not load.has_real_gpu()"
+    assert 'pip install "deltaloom[gpu]"' in refusal(f"import sys, wgpu; {spoil}; {auto}")
 
 
 def test_auto_never_takes_a_software_driver(monkeypatch):
@@ -74,6 +83,26 @@ def test_a_model_too_large_for_the_card_is_refused_or_goes_to_the_cpu(with_card,
     assert "using the CPU, since the model needs" in caplog.text
 
 
+def test_an_integrated_gpu_is_held_to_its_budget_and_to_the_machines_memory(with_card):
+    memory = with_card(300 * MIB, discrete=False).memory
+    assert 200 * MIB < memory.gpu_bytes <= SAFE_SHARE * 300 * MIB
+    assert memory.total_bytes == sum(memory.parts.values()) + memory.gpu_bytes
+    assert with_card(5 * MIB, discrete=False).device == "cpu"
+
+
+def test_a_model_that_fails_to_load_on_the_gpu_is_refused_or_goes_to_the_cpu(monkeypatch, with_card, caplog):
+    def refuse(*_):
+        raise DeviceError("a shader did not compile")
+
+    assert with_card(300 * MIB).device == "vulkan"
+    monkeypatch.setattr(shaders, "bind", refuse)
+    with pytest.raises(DeviceError, match="did not compile"):
+        LLM("demo", device="vulkan", context=128)
+    with LLM("demo", context=128) as llm:
+        assert len(llm.generate("Once", max_tokens=2, ignore_eos=True).token_ids) == 2
+    assert "using the CPU, since a shader did not compile" in caplog.text
+
+
 def test_the_preflight_shows_gpu_memory_apart():
     report = report_plan("demo", {"device": "vulkan", "context": 128})
     memory = report.as_dict()["memory"]
@@ -100,9 +129,26 @@ def test_a_gpu_that_fails_its_self_test_is_not_used(monkeypatch, tmp_path, caplo
     assert not list(tmp_path.rglob("gpu-*"))
 
 
+def test_after_a_crash_in_the_self_test_auto_takes_the_cpu_until_it_passes(
+    monkeypatch, tmp_path, caplog, tiny_checkpoint
+):
+    def device(**options):
+        return fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, {"context": 128, **options}).device
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    crash = "selftest._model_fault = lambda _: os._exit(9); load.open_card(insist=False)"
+    script = f"import os; from deltaloom.backends import load, selftest; {crash}"
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 9
+    monkeypatch.setattr(sizing, "has_real_gpu", lambda: True)
+    for part in "_model_fault", "_size_fault":
+        monkeypatch.setattr(selftest, part, lambda _: None)
+    assert [device(), device(device="vulkan"), device()] == ["cpu", "vulkan", "vulkan"]
+    assert "did not end; --device vulkan tries it again" in caplog.text
+
+
 def test_a_pass_is_remembered_until_the_driver_changes(monkeypatch):
     selftest.require_sound(gpu := default_gpu())
-    monkeypatch.setattr(selftest, "_fault", lambda _: "it was tested again")
+    monkeypatch.setattr(selftest, "_model_fault", lambda _: "it was tested again")
     selftest.require_sound(gpu)
     monkeypatch.setattr(gpu, "identity", "a newer driver")
     with pytest.raises(DeviceError, match="tested again"):

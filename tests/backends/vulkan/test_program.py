@@ -1,10 +1,13 @@
 """What a GPU program asks of wgpu, and that it gives the same on devices unlike this one."""
 
+import ctypes
 import json
+import platform
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ from deltaloom import LLM, DeviceError
 from deltaloom.backends import selftest
 from deltaloom.backends.program import Span
 from deltaloom.backends.step import Carry, Chunk, Draw, run_step
-from deltaloom.backends.vulkan import heaps
+from deltaloom.backends.vulkan import heaps, shaders
 from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, best_adapter, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE
@@ -139,7 +142,33 @@ def test_buffers_split_at_the_binding_limit_give_the_same_bits(tiny_checkpoint):
 
 
 def test_the_tuning_for_real_gpus_passes_the_self_test():
-    selftest.require_sound(Gpu(best_adapter(), replace(HARDWARE, tiles=(HARDWARE.tiles[0], HARDWARE.tiles[-1]))))
+    outermost = replace(HARDWARE, tiles=(HARDWARE.tiles[0], HARDWARE.tiles[-1]))  # Each tile is slow to compile.
+    assert selftest._model_fault(Gpu(best_adapter(), outermost)) is None
+    assert selftest._size_fault(Gpu(best_adapter(), HARDWARE)) is None
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("(header.x)", "(select(header.x, 0u, (header.x & 0x7c00u) == 0u))", "deep products are inaccurate"),
+        ("edit += THREADS", "edit += VOCAB", "from a large vocabulary"),
+    ],
+    ids=["subnormal units are flushed", "a thread makes only its first edit"],
+)
+def test_the_self_test_finds_faults_that_need_real_sizes(monkeypatch, right, wrong, fault):
+    def miscompile(gpu, label, source, kinds):
+        return original(gpu, label, source.replace(right, wrong), kinds)
+
+    original = shaders._compile
+    monkeypatch.setattr(shaders, "_compile", miscompile)
+    assert fault in selftest._size_fault(default_gpu())
+
+
+def test_another_version_of_the_system_is_another_device(monkeypatch):
+    before = default_gpu().identity
+    assert Gpu(best_adapter()).identity == before
+    monkeypatch.setattr(platform, "release", lambda: "the next")
+    assert Gpu(best_adapter()).identity != before
 
 
 @pytest.mark.parametrize("name", ["rms_norm-3-48", "attention-3-2-96", "gated_delta_net-2-6-48-96-1-4-carried"])
@@ -152,6 +181,19 @@ def test_vulkan_tells_the_memory_of_the_card_that_wgpu_chose():
     assert heaps.free_bytes(vendor_id=1, device_id=1) == 0
 
 
+def test_free_memory_is_the_budget_less_what_is_in_use():
+    def struct_at(address, dtype):
+        return np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(int(address)), dtype)
+
+    def describe(card, pointer):
+        memory = struct_at(pointer.value, heaps._MEMORY)
+        budget = struct_at(memory["next"][0], heaps._BUDGET)
+        memory["heaps"][0, :2] = [(1000, 1), (9000, 0)]
+        budget["budgets"][0, :2], budget["usages"][0, :2] = (800, 9000), (300, 0)
+
+    assert heaps._largest_heap(SimpleNamespace(vkGetPhysicalDeviceMemoryProperties2=describe), None) == 500
+
+
 def test_a_lost_device_fails_its_requests(own_gpu):
     with LLM("demo", device="vulkan", context=128, slots=1) as llm:
         llm.generate("Once", max_tokens=2)
@@ -159,6 +201,7 @@ def test_a_lost_device_fails_its_requests(own_gpu):
         for prompt in "Once there", "Twice":
             with pytest.raises(DeviceError, match=r"has failed .*device is lost.*--device cpu"):
                 llm.generate(prompt, max_tokens=2)
+            assert not llm.status().alive
 
 
 def test_a_device_that_silently_stops_working_returns_no_old_token(monkeypatch, own_gpu):
@@ -168,3 +211,31 @@ def test_a_device_that_silently_stops_working_returns_no_old_token(monkeypatch, 
         monkeypatch.setattr(own_gpu.device.queue, "submit", lambda commands: None)
         with pytest.raises(DeviceError, match="did not finish a step"):
             list(pieces)
+
+
+def test_a_device_that_copies_but_runs_no_shader_returns_no_token(monkeypatch, own_gpu):
+    with LLM("demo", device="vulkan", context=128, slots=1) as llm:
+        monkeypatch.setattr(wgpu_native.GPUComputePassEncoder, "dispatch_workgroups", lambda *_: None)
+        with pytest.raises(DeviceError, match="did not finish a step"):
+            llm.generate("Once", max_tokens=1)
+
+
+def test_a_device_that_silently_stops_working_returns_no_old_bytes(monkeypatch, own_gpu):
+    own_gpu.write(block := own_gpu.allocate(8), 0, np.arange(8, dtype=np.uint8))
+    assert own_gpu.read(block, 0, 4).tolist() == [0, 1, 2, 3]
+    monkeypatch.setattr(own_gpu.device.queue, "submit", lambda commands: None)
+    with pytest.raises(DeviceError, match="did not finish a read"):
+        own_gpu.read(block, 4, 8)
+
+
+def test_a_prompt_takes_shorter_steps_as_its_context_grows(monkeypatch):
+    rows = []
+
+    def pretend(program, extent):
+        rows.append(extent.rows)
+        program._results = np.zeros(1 + 2 * extent.outputs, np.uint32)
+
+    with LLM(TINY, device="vulkan", context=1024, slots=1, snapshots=0, draft="off") as llm:
+        monkeypatch.setattr(VulkanProgram, "run", pretend)
+        llm.generate([1] * 1000, max_tokens=1)
+    assert 256 == rows[0] > rows[1] > rows[2]

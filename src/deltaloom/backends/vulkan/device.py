@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from deltaloom.backends.vulkan.tuning import HARDWARE, SOFTWARE, Tuning
 from deltaloom.errors import DeviceError
 
 STAGING_BYTES = 4 << 20  # Each of the buffers that reads and copies pass through.
+PASSING_BYTES = STAGING_BYTES - 16  # At once. The rest is for the number of a read.
 UNSENT_BYTES = 32 << 20  # wgpu keeps a copy of what is written until the GPU has taken it.
 PREFERENCE = "DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"
 LEAST_LIMITS = {
@@ -81,7 +83,8 @@ class Gpu:
         """`tuning` and `binding_bytes` let one device stand in for another."""
         self._info, limits = adapter.info, adapter.limits
         self.name: str = self._info["device"]
-        self.is_discrete = (self._info["adapter_type"], self._info["backend_type"]) == ("DiscreteGPU", "Vulkan")
+        self.has_budget: bool = self._info["backend_type"] == "Vulkan" and not is_software(adapter)
+        self.is_discrete: bool = self.has_budget and self._info["adapter_type"] == "DiscreteGPU"
         for limit, least in LEAST_LIMITS.items():
             if limits[limit] < least:
                 raise DeviceError(f"{self.name} cannot be used: its {limit} is {limits[limit]}, and {least} is needed")
@@ -91,20 +94,22 @@ class Gpu:
             subgroups=tuning.subgroups and "subgroup" in adapter.features,
             sampler_threads=min(tuning.sampler_threads, limits["max-compute-invocations-per-workgroup"]),
         )
-        self.identity = f"{self.name} ({self._info['description']}) wgpu {wgpu.__version__} {self.tuning}"
+        system = f"{platform.system()} {platform.release()}"  # Metal's compiler comes with it, and names no version.
+        self.identity = f"{self.name} ({self._info['description']}) {system} wgpu {wgpu.__version__} {self.tuning}"
         self.most_bindings: int = limits["max-storage-buffers-per-shader-stage"]
         self._binding_bytes: int = min(
             binding_bytes, limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]
         )
         self._lock = threading.RLock()  # For the two staging buffers.
-        self._unsent = 0
+        self._unsent = self._reads = 0
+        self._mappings: set[Any] = set()
         self._failure: str | None = None
         with self.working():
             self.device = adapter.request_device_sync(required_features=["subgroup"] * self.tuning.subgroups)
         self._readable, self._bounce = self.readable(STAGING_BYTES), self._buffer(STAGING_BYTES, "COPY_SRC|COPY_DST")
 
     def free_bytes(self) -> int:
-        """Of a discrete card's own memory."""
+        """What the driver will still give, where `has_budget` says that it can be asked."""
         return heaps.free_bytes(self._info["vendor_id"], self._info["device_id"])
 
     @contextmanager
@@ -147,11 +152,9 @@ class Gpu:
 
     def read(self, block: Block, start: int, stop: int) -> NDArray[np.uint8]:
         data, done = np.empty(stop - start, np.uint8), 0
-        for piece in block.ranges(start, stop, STAGING_BYTES):
-            with self._lock:
-                self.submit(self.record((), [piece], self._readable))
-                data[done : done + piece.size] = self.fetch(self._readable, piece.size)
-                done, self._unsent = done + piece.size, 0
+        for piece in block.ranges(start, stop, PASSING_BYTES):
+            data[done : done + piece.size] = self._read_piece(piece)
+            done += piece.size
         return data
 
     def copy(self, moves: Iterable[tuple[Block, int, int, int]]) -> None:
@@ -159,7 +162,7 @@ class Gpu:
         with suppress(DeviceError), self.working():
             encoder = self.device.create_command_encoder()
             for block, start, stop, target in moves:
-                for source in block.ranges(start, stop, STAGING_BYTES):  # WebGPU copies no buffer to itself.
+                for source in block.ranges(start, stop, PASSING_BYTES):  # WebGPU copies no buffer to itself.
                     encoder.copy_buffer_to_buffer(source.buffer, source.offset, self._bounce, 0, source.size)
                     done = 0
                     for buffer, offset, size in block.ranges(target, target + source.size):
@@ -192,10 +195,28 @@ class Gpu:
     def fetch(self, readable: Any, nbytes: int) -> NDArray[np.uint8]:
         """Waits for the submitted commands that fill it."""
         with self.working():
-            readable.map_sync("READ_NOSYNC", 0, nbytes)  # Plain READ would make an empty submission first.
+            mapping = readable.map_async("READ_NOSYNC", 0, nbytes)  # Plain READ would make an empty submission first.
+            self._mappings.add(mapping)  # It owns a callback, which wgpu will call even if the wait is interrupted.
+            mapping.sync_wait()
+            self._mappings.remove(mapping)
             data = np.frombuffer(readable.read_mapped(), np.uint8)
             readable.unmap()
             return data
+
+    def _read_piece(self, piece: Range) -> NDArray[np.uint8]:
+        """A new number is copied after it, since a lost device may report success and leave an earlier read's bytes."""
+        with self._lock, self.working():
+            # An interrupt may leave the buffer mapped, so it is put back only after a whole read.
+            readable, self._readable = self._readable or self.readable(STAGING_BYTES), None
+            self._reads = self._reads % 2**31 + 1
+            number = self._reads.to_bytes(4)
+            self.device.queue.write_buffer(self._bounce, PASSING_BYTES, number)
+            self.submit(self.record((), [piece, Range(self._bounce, PASSING_BYTES, 4)], readable))
+            data = self.fetch(readable, piece.size + 4)
+            if data[piece.size :].tobytes() != number:
+                raise RuntimeError("it did not finish a read")
+            self._readable, self._unsent = readable, 0
+            return data[: piece.size]
 
     def _buffer(self, size: int, usage: str) -> Any:
         with self.working():

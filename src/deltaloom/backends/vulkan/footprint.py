@@ -69,7 +69,7 @@ class VulkanFootprint(Footprint):
     def scratch(self, sizes: Sizes) -> dict[str, int]:
         """The blocks that all steps share, by port."""
         if (batch := (sizes["rows"], sizes["outputs"])) not in self._scratch:
-            plan, most = self.fused.resized(sizes), Counter[str]()
+            plan, most = self.fused.resized(sizes), Counter(stamp=padded(4))
             for launch in (launch for step in plan.steps for launch in launches(plan, step, self.gpu.tuning)):
                 most |= Counter({port: padded(nbytes) for port, nbytes in launch.scratch.items()})
             self._scratch[batch] = most

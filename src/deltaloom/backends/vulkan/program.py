@@ -42,6 +42,7 @@ class VulkanProgram:
         self._runs = 0
         self._closed = False
         try:
+            self._stamp = shaders.bind(gpu, "stamp", {}, self._memory.scratch, self._memory.counts).over(1)
             self._memory.load(tensors, progress)
             for index in range(len(self._launches) * gpu.tuning.eager):
                 self._kernel(index)
@@ -93,12 +94,12 @@ class VulkanProgram:
             self._readable.destroy()
 
     def _record(self, batch: Batch, phase: Phase) -> Any:
-        memory, at = self._memory, 4 * shaders.COUNTS.index("run")
-        results = [memory.counts._replace(offset=at, size=4)]
+        memory = self._memory
+        results = [*memory.scratch["stamp"].ranges(0, 4)]
         if "sampled" in memory.blocks:
             for block in memory.blocks["sampled"], memory.scratch["token_logits"]:
                 results += block.ranges(0, 4 * batch.outputs)
-        return self._gpu.record(self._tape(batch, phase), results, self._readable)
+        return self._gpu.record([*self._tape(batch, phase), self._stamp], results, self._readable)
 
     def _dispatches(self, batch: Batch, phase: Phase) -> list[Dispatch]:
         grids = {

@@ -54,7 +54,9 @@ fn l2_normed(value: f32, squares: f32, scale: f32) -> f32 {
 }
 
 // The cosine and sine of up to 2^24 radians. The angle becomes 32 bits of a turn, so whole turns wrap away exactly.
-fn cos_sin(angle: f32) -> vec2f {
+fn cos_sin(product: f32) -> vec2f {
+    // The shift gives 0, which no compiler can know. So none can fuse the caller's product into `angle - whole`.
+    let angle = bitcast<f32>(bitcast<u32>(product) ^ (counts.rows >> 31u));
     let whole = floor(angle);
     let turn = u32(whole) * 683565275u + u32(whole * 0.5764316) + u32((angle - whole) * 683565275.58);
     let quarter = (turn + (1u << 29u)) >> 30u;

@@ -16,6 +16,7 @@ from deltaloom.engine.drafting.odds import COPY_CHANCES, HEAD_CHANCES, Odds
 from deltaloom.engine.job import Job
 
 WORTHWHILE = 1.03  # A smaller gain is within the noise of the costs.
+RAGGEDNESS = 0.015  # More, for each further sequence: a few that run ahead leave the last steps of a batch half empty.
 COMPARED_DRAFTS = 3
 
 
@@ -111,7 +112,7 @@ def choose_depths(offers: Sequence[Offer], spare_rows: int, costs: Costs | None)
     drafts = sorted(drafts, key=lambda draft: (-draft[0], draft[1]))[:spare_rows]
 
     def best_count(row: float, head_pass: float) -> int:
-        tokens, runs, rates = float(len(offers)), 0, [WORTHWHILE * len(offers)]
+        tokens, runs, rates = float(len(offers)), 0, [(WORTHWHILE + RAGGEDNESS * (len(offers) - 1)) * len(offers)]
         for chance, depth, index in drafts:
             tokens, runs = tokens + chance, max(runs, depth * offers[index].from_head)
             rates.append(tokens / (1 + row * len(rates) + head_pass * runs))

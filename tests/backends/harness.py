@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.cpu.isa import host_isa
+from deltaloom.backends.cpu.isa import ZEN_3, Streaming, host_isa
 from deltaloom.backends.cpu.program import CpuProgram
 from deltaloom.backends.program import Program, Span
 from deltaloom.backends.reference.program import ReferenceProgram
@@ -28,12 +28,13 @@ Backend = Callable[..., Program]  # Takes a plan, its tensors and, optionally, a
 Batch = Sequence[Chunk]
 Results = dict[str, NDArray[Any]]
 DEPTH, LISTED = 5, 45
+ONE_STREAM = Streaming(1, 6144, 12)  # Few enough rows for small cases to reach both kinds of product.
 
 # The last has the tiles, zero points and 32-bit sums of AVX-512 VNNI in portable IR, so any processor can check them.
 ISAS = {
     "host": host_isa(),
-    "plain": replace(host_isa(), dot="plain", lanes=4, tile_rows=4, signed_bytes=True),
-    "emulated-vnni": replace(host_isa(), dot="plain", lanes=16, tile_rows=6, signed_bytes=False),
+    "plain": replace(host_isa(), dot="plain", lanes=4, tile_rows=4, signed_bytes=True, streaming=ZEN_3),
+    "emulated-vnni": replace(host_isa(), dot="plain", lanes=16, tile_rows=6, signed_bytes=False, streaming=ONE_STREAM),
 }
 
 

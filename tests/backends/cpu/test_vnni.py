@@ -16,7 +16,7 @@ from deltaloom.backends.cpu.compiler import optimised_module
 from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.cpu.launches import variant
 from deltaloom.backends.cpu.native import Compiled, link, target_machine
-from deltaloom.backends.cpu.panels import FloatTiling, panels_of
+from deltaloom.backends.cpu.panels import float_tiling, panels_of
 from deltaloom.backends.cpu.tiling import MOST_HEADS
 from deltaloom.formats.dtypes import Q4_K, Q6_K, Q8_0
 from tests.backends import cases
@@ -126,6 +126,6 @@ def test_a_tile_is_multiplied_in_whole_registers_with_few_spills(cpu, kernel, dt
 
 
 def test_attention_keeps_its_widest_tile_in_registers():
-    count, spills = hottest_loop(ZEN4, variant("attention.attend", FloatTiling(ZEN4.panel, MOST_HEADS)), "vfmadd")
+    count, spills = hottest_loop(ZEN4, variant("attention.attend", float_tiling(ZEN4, MOST_HEADS)), "vfmadd")
     assert count >= 2 * MOST_HEADS
     assert spills == 0

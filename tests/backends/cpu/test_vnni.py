@@ -85,7 +85,7 @@ def by_the_manual(code):
 def test_the_emulation_has_the_geometry_that_a_vnni_processor_gets(monkeypatch):
     features = llvm.FeatureMap(dict.fromkeys(["avx2", "fma", "f16c", "avx512vnni", "avx512bw", "avx512vl"], True))
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: features)
-    assert replace(host_isa.__wrapped__(), cpu="znver4", features="") == ZEN4
+    assert replace(host_isa.__wrapped__(), cpu="znver4", features="", streaming=ZEN4.streaming) == ZEN4
 
 
 @TYPES

@@ -35,6 +35,20 @@ class GdnSpec:
 
 
 @dataclass(frozen=True)
+class MoeSpec:
+    """Routed experts, which every layer has beside its own MLP. That MLP is the shared expert.
+
+    The experts' matrices are stacked by rows, expert 0 first: `mlp.experts.gate_proj` and `mlp.experts.up_proj` are
+    [experts * intermediate, hidden], and `mlp.experts.down_proj` is [experts * hidden, intermediate]. `mlp.router` is
+    [experts, hidden], and `mlp.shared_gate` is [1, hidden].
+    """
+
+    experts: int
+    active: int  # How many of them a token passes through.
+    intermediate: int
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A decoder's shape. `layers` is the trunk, without the multi-token prediction (MTP) head."""
 
@@ -49,3 +63,4 @@ class ModelSpec:
     tied_head: bool
     max_context: int
     mtp: bool = False  # An MTP head's tensors are present, as those of layer `len(layers)`.
+    moe: MoeSpec | None = None

@@ -11,7 +11,7 @@ import pytest
 from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.formats import dtypes
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.spec import AttentionSpec, GdnSpec, ModelSpec
+from deltaloom.formats.spec import AttentionSpec, GdnSpec, ModelSpec, MoeSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.buffers import Role
@@ -45,6 +45,7 @@ LLAMA = replace(
     gdn=None,
     tied_head=False,
 )
+MOE = replace(HYBRID, intermediate=96, moe=MoeSpec(experts=7, active=3, intermediate=64))
 
 
 def seeded_tensors(spec):
@@ -72,12 +73,21 @@ def seeded_tensors(spec):
             "linear_attn.norm": (gdn.value_dim,),
             "linear_attn.out_proj": (hidden, values),
         }
+    if moe := spec.moe:
+        layer |= {
+            **dict.fromkeys(["mlp.experts.gate_proj", "mlp.experts.up_proj"], (moe.experts * moe.intermediate, hidden)),
+            "mlp.experts.down_proj": (moe.experts * hidden, moe.intermediate),
+            "mlp.router": (moe.experts, hidden),
+            "mlp.shared_gate": (1, hidden),
+        }
     shapes = {f"layers.{index}.{name}": shape for index in range(len(spec.layers)) for name, shape in layer.items()}
     shapes |= dict.fromkeys(["embed_tokens", "lm_head"], (spec.vocab, hidden)) | {"norm": (hidden,)}
     tensors = {"rope_frequencies": Tensor.of("rope", np.geomspace(1, 1e-4, heads.rotary_dim // 2))}
     for index, (name, shape) in enumerate(shapes.items()):
         values = random.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
-        if len(shape) == 2 and not name.endswith("conv1d"):
+        if name.endswith(("router", "shared_gate")):
+            tensors[name] = Tensor.of(name, values)
+        elif len(shape) == 2 and not name.endswith("conv1d"):
             dtype = dtypes.Q5_0 if shape[1] % 256 else (dtypes.Q4_K, dtypes.Q5_K, dtypes.Q6_K)[index % 3]
             tensors[name] = encoded(values, dtype)
         else:

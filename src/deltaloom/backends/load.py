@@ -52,6 +52,8 @@ def footprint_of(device: Device, plan: Plan, threads: int) -> Footprint:
         from deltaloom.backends.reference.footprint import ReferenceFootprint
 
         return ReferenceFootprint(plan)
+    if plan.conditions.get("experts"):
+        raise DeviceError(f"the {device} back end does not run a mixture of experts; use --device reference")
     if device == "vulkan":
         from deltaloom.backends.vulkan.device import default_gpu
         from deltaloom.backends.vulkan.footprint import VulkanFootprint

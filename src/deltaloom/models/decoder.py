@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from deltaloom.formats.spec import GdnSpec, ModelSpec
+from deltaloom.formats.spec import GdnSpec, ModelSpec, MoeSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.options import Kv
 from deltaloom.plan import kernels as op
@@ -13,6 +13,7 @@ from deltaloom.plan.inputs import ONE, OUTPUTS, PAGE, PAGES, SLOTS, STASH_ROWS, 
 from deltaloom.plan.plan import Plan
 
 HIDDEN, INTERMEDIATE = Dim("hidden"), Dim("intermediate")
+EXPERTS, EXPERT_WIDTH = Dim("experts"), Dim("expert_intermediate")
 HEAD_DIM, KV_HEADS, ROTARY = Dim("head_dim"), Dim("kv_heads"), Dim("rotary_dim")
 KEY_DIM, VALUE_DIM, VALUE_HEADS = Dim("key_dim"), Dim("value_dim"), Dim("value_heads")
 CHANNELS, TAPS, HISTORY = Dim("conv_channels"), Dim("conv_taps"), Dim("conv_history")
@@ -26,6 +27,7 @@ def build_plan(spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacit
     conditions = {
         "head_norm": spec.attention.normed,
         "output_gate": spec.attention.gated,
+        "experts": spec.moe is not None,
         "mtp": mtp,
         "no_mtp": not mtp,
     }
@@ -129,9 +131,30 @@ def _turned(net: Builder, spec: ModelSpec, heads: Buffer, norm: str, angles: Buf
 
 def _mlp(net: Builder, spec: ModelSpec, residual: Buffer) -> Buffer:
     x = _norm(net, spec, residual, "post_attention_layernorm")
+    if spec.moe:
+        with net.part("experts"):
+            return _experts(net, spec.moe, x, residual)
     gate = _linear(net, x, "mlp.gate_proj", INTERMEDIATE)
     up = _linear(net, x, "mlp.up_proj", INTERMEDIATE)
     return net(op.ADD, x=_linear(net, net(op.SILU_GATE, x=up, other=gate), "mlp.down_proj", HIDDEN), other=residual)
+
+
+def _experts(net: Builder, moe: MoeSpec, x: Buffer, residual: Buffer) -> Buffer:
+    """The shared expert and the routed ones take turns, since neighbouring steps that are independent run at once."""
+    scores, shared_gate = _linear(net, x, "mlp.router", EXPERTS), _linear(net, x, "mlp.shared_gate", ONE)
+    gate, up = (_linear(net, x, f"mlp.{name}_proj", INTERMEDIATE) for name in ("gate", "up"))
+    routes = net(op.ROUTE, scores=scores, active=moe.active, width=ONE * (op.PLACE + 1))
+
+    def routed_linear(x: Buffer, name: str, width: Dim, *, routed: bool) -> Buffer:
+        weight = Weight(f"mlp.experts.{name}_proj", (width * moe.experts, x.shape[-1]))
+        return net(op.EXPERT_MATMUL, x=x, weight=weight, routes=routes, routed=int(routed), width=width)
+
+    shared = net(op.SILU_GATE, x=up, other=gate)
+    gate, up = (routed_linear(x, name, EXPERT_WIDTH, routed=False) for name in ("gate", "up"))
+    y = net(op.SILU_GATE, x=up, other=gate)
+    shared, y = _linear(net, shared, "mlp.down_proj", HIDDEN), routed_linear(y, "down", HIDDEN, routed=True)
+    others: dict[str, Any] = {"shared": shared, "shared_gate": shared_gate, "residual": residual}
+    return net(op.MIX_EXPERTS, x=y, scores=scores, routes=routes, active=moe.active, **others)
 
 
 def _linear(net: Builder, x: Buffer, name: str, width: Dim) -> Buffer:
@@ -172,4 +195,6 @@ def _sizes(spec: ModelSpec) -> dict[str, int]:
             TAPS: gdn.conv_taps,
             HISTORY: gdn.conv_taps - 1,
         }
+    if moe := spec.moe:
+        sizes |= {EXPERTS: moe.experts, EXPERT_WIDTH: moe.intermediate}
     return {dim.name: size for dim, size in sizes.items()}

@@ -76,7 +76,7 @@ class Builder:
         dims = {term: dim for terms, shape in shapes for term, dim in zip(terms, shape, strict=False)}
         (port,) = (port for port in kernel.ports if port.access is Access.WRITE)
         *leading, last = port.shape.split()
-        shape = (*(dims[term] for term in leading), width or dims[last])
+        shape = (*(_dim(term, dims, params) for term in leading), width or dims[last])
         if output is None:
             name = self._scoped(f"{kernel.name}.{len(self._steps)}")
             result: Buffer | Stash = Buffer(name, Role.ACTIVATION, port.dtypes[0], shape, self._layer)
@@ -96,6 +96,13 @@ class Builder:
         self._layer, self._condition, self._phase = index, condition, phase
         yield
         self._layer, self._condition, self._phase = None, None, "model"
+
+    @contextmanager
+    def part(self, condition: str) -> Iterator[None]:
+        """Names the optional part of a layer that these steps are, unless the whole layer is one."""
+        outer, self._condition = self._condition, self._condition or condition
+        yield
+        self._condition = outer
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint has this tensor in the current layer."""
@@ -148,3 +155,9 @@ class Builder:
                 f"but the model's configuration needs {list(expected)}"
             )
         return buffer
+
+
+def _dim(term: str, dims: Mapping[str, Dim], params: Mapping[str, float]) -> Dim:
+    """An input's dimension, which the term may multiply by a parameter."""
+    name, _, factor = term.partition("*")
+    return dims[name] * int(params[factor]) if factor else dims[name]

@@ -23,6 +23,7 @@ L2_NORM_EPS = 1e-6
 HALF_MAX = 65504.0  # Keys and values are clipped to it, as an infinity would spoil the rest of their sequence.
 KV_BLOCK = 32  # Channels of an int8 key or value that share a scale. An outlier coarsens only its own block.
 LARGEST_CODE = 127
+ROW, EXPERT, FIRST, END, PLACE = range(5)  # Columns of the table that ROUTE writes.
 
 
 def _free(_: Sizes) -> Cost:
@@ -138,6 +139,55 @@ LISTED_MATMUL = KernelSpec(
         _Y,
     ),
     lambda n: Cost(matmul_ops=2 * n["rows"] * n["listed"] * n["depth"]),
+)
+
+# Sends each row to the `active` experts with its largest scores, the lower index first among equals. These routes are
+# sorted by expert and then by row, and y has each one's ROW and EXPERT, and that expert's routes [FIRST, END).
+# y[row * active + rank, PLACE] is the route of a row's choice, best first. Even NaNs give valid routes.
+ROUTE = KernelSpec(
+    "route",
+    (reads("scores", "rows experts"), writes("y", "rows*active 5", I32)),
+    lambda n: Cost(activation_ops=n["rows"] * n["experts"]),
+    ("active",),
+)
+
+# y[route] = x[its ROW] @ weight[its EXPERT].T, where `weight` stacks the experts. If `routed`, x has a row for each
+# route already. It reads an expert once, however many routes it has.
+EXPERT_MATMUL = KernelSpec(
+    "expert_matmul",
+    (
+        reads("x", "rows depth"),
+        Port(
+            "weight",
+            Access.READ,
+            "experts*width depth",
+            WEIGHT_TYPES,
+            touched=lambda n: (min(n["routes"], n["experts"]) * n["width"] * n["depth"], 0),
+        ),
+        reads("routes", "routes 5", I32),
+        writes("y", "routes width"),
+    ),
+    lambda n: Cost(matmul_ops=2 * n["routes"] * n["width"] * n["depth"]),
+    ("routed",),
+    Backward(("x", "weight"), ("x", "weight", "routes")),
+)
+
+# y = shared * sigmoid(shared_gate) + the sum of share * x[route] over a row's routes, best first, + residual
+# The shares are the softmax of the chosen scores, which is that of all scores, renormalised.
+MIX_EXPERTS = KernelSpec(
+    "mix_experts",
+    (
+        reads("x", "rows*active width"),
+        reads("scores", "rows experts"),
+        reads("routes", "rows*active 5", I32),
+        reads("shared", "rows width"),
+        reads("shared_gate", "rows 1"),
+        reads("residual", "rows width"),
+        _Y,
+    ),
+    lambda n: Cost(activation_ops=2 * n["rows"] * (n["active"] + 1) * n["width"]),
+    ("active",),
+    Backward(("x", "scores", "shared", "shared_gate", "residual"), ("x", "scores", "routes", "shared", "shared_gate")),
 )
 
 # y = x + other

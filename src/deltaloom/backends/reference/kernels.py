@@ -1,4 +1,4 @@
-"""The kernels of `plan.kernels` in NumPy, but for those in `recurrent` and `sampling`.
+"""The kernels of `plan.kernels` in NumPy, but for those in `recurrent`, `experts` and `sampling`.
 
 A function takes the ports, parameters and shape variables that it names, updates its states in place, and returns
 any `y`. Products are taken a row at a time, so that a row's result does not depend on its batch.

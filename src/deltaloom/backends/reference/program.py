@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.host import HostProgram
-from deltaloom.backends.reference import kernels, recurrent, sampling
+from deltaloom.backends.reference import experts, kernels, recurrent, sampling
 from deltaloom.backends.reference.footprint import ReferenceFootprint
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
@@ -21,7 +21,7 @@ from deltaloom.plan.plan import Plan, Step
 
 def code_for(kernel: KernelSpec) -> Callable[..., NDArray[Any]]:
     """The function that runs a kernel, in any dtype."""
-    for module in kernels, recurrent, sampling:
+    for module in kernels, recurrent, experts, sampling:
         if code := vars(module).get(kernel.name):
             return code  # type: ignore[no-any-return]
     raise PlanError(f"the reference back end has no kernel {kernel.name}")
@@ -32,7 +32,7 @@ class ReferenceProgram(HostProgram):
 
     def __init__(self, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
         self.plan = plan
-        source = inspect.getsource(kernels) + inspect.getsource(recurrent)
+        source = "".join(map(inspect.getsource, (kernels, recurrent, experts)))
         self.numerics = f"reference {np.__version__} {hashlib.sha256(source.encode()).hexdigest()}"
         self._tensors = tensors
         self._code = {step.kernel: code_for(step.kernel) for step in plan.steps}
@@ -69,7 +69,7 @@ class ReferenceProgram(HostProgram):
             if buffer.role is Role.WEIGHT:
                 tensor = self._tensors[buffer.name]
                 operands[port.name] = tensor if len(port.dtypes) > 1 else tensor.array()
-            elif port.shape.split()[0] in counts:
+            elif port.shape.split()[0] in (*counts, "routes", "rows*active"):
                 operands[port.name] = self._arrays[buffer.name][: buffer.shape[0].size(sizes)]
             else:
                 operands[port.name] = self._arrays[buffer.name]

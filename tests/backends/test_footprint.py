@@ -104,8 +104,7 @@ def test_numerics_differ_between_back_ends_and_instruction_sets_but_not_threads(
 def test_a_first_start_runs_only_the_compilers_that_memory_allows(monkeypatch):
     started, start = [], workshop._start
     monkeypatch.setattr(workshop, "_start", lambda: started.append(1) or start())
-    monkeypatch.setattr(workshop, "catalogue", lambda _: [])
-    workshop.build(host_isa(), 4, silent, 3 * workshop.PROCESS_BYTES - 1)
+    workshop.build(host_isa(), [], 4, silent, 3 * workshop.PROCESS_BYTES - 1)
     assert len(started) == 2
     with pytest.raises(OptionError, match="first start compiles kernels, which needs 2 MiB more"):
-        workshop.build(host_isa(), 4, silent, workshop.PROCESS_BYTES - 2**20 - 1)
+        workshop.build(host_isa(), [], 4, silent, workshop.PROCESS_BYTES - 2**20 - 1)

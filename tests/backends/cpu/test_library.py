@@ -9,10 +9,12 @@ import pytest
 
 from deltaloom.backends.cpu import library, workshop
 from deltaloom.backends.cpu.isa import host_isa
-from deltaloom.backends.cpu.launches import variant
+from deltaloom.backends.cpu.launches import catalogue, variant
 from deltaloom.backends.cpu.native import link
+from deltaloom.backends.cpu.panels import panels_of
 from deltaloom.backends.program import silent
 from deltaloom.errors import DeltaloomError
+from deltaloom.formats.dtypes import F32, Q4_K, Q8_0
 
 SECOND_START = """
 import sys
@@ -34,22 +36,25 @@ class Starts:
     """Starts the library as a new process would, over an empty cache. Its compiler hands over finished code."""
 
     def __init__(self, monkeypatch, folder):
-        library.prepare(host_isa(), os.cpu_count() or 1, silent)
-        self.kernels, self.folder, self.builds = library._libraries[host_isa()], folder, 0
+        library.prepare(host_isa(), (F32, Q8_0, Q4_K), os.cpu_count() or 1, silent)
+        self.kernels, self.folder = library._libraries[host_isa()], folder
         monkeypatch.setattr(library, "_libraries", {})
+        monkeypatch.setattr(library, "catalogue", lambda _, dtypes: catalogue(host_isa(), dtypes))
         monkeypatch.setattr(workshop, "build", self._build)
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
 
-    def compiles(self, isa=None):
-        isa, before = isa or host_isa(), self.builds
+    def compiles(self, isa=None, dtypes=(F32, Q8_0)):
+        """The variants that the start compiled."""
+        isa, self.built = isa or host_isa(), []
         library._libraries.clear()
-        library.prepare(isa, 1, silent)
-        assert library._libraries[isa] == self.kernels
-        return self.builds > before
+        library.prepare(isa, dtypes, 1, silent)
+        for code in catalogue(host_isa(), dtypes):
+            assert library._libraries[isa][code.symbol] == self.kernels[code.symbol]
+        return self.built
 
-    def _build(self, *_):
-        self.builds += 1
-        return self.kernels
+    def _build(self, _isa, variants, *_):
+        self.built = variants
+        return {code.symbol: self.kernels[code.symbol] for code in variants}
 
 
 @pytest.fixture
@@ -65,6 +70,14 @@ def test_a_second_process_compiles_nothing_and_never_imports_numba(starts):
     assert (second.stdout, second.stderr, second.returncode) == ("Loading weights False\n", "", 0)
 
 
+def test_a_type_is_compiled_when_a_model_first_needs_it_and_joins_the_others(starts):
+    assert "Q4_K" not in repr(starts.compiles())
+    added = starts.compiles(dtypes=[Q4_K])
+    assert variant("matmul.matmul", panels_of(host_isa(), Q4_K)) in added
+    assert all(code.constant.dtype.block == Q4_K.block for code in added)
+    assert not starts.compiles(dtypes=[F32, Q8_0, Q4_K])
+
+
 def test_an_edit_to_any_source_of_a_kernel_compiles_again(starts, monkeypatch, tmp_path):
     package = shutil.copytree(library._PACKAGE, tmp_path / "src", ignore=shutil.ignore_patterns("*.gguf", "*.pyc"))
     assert starts.compiles()
@@ -74,12 +87,11 @@ def test_an_edit_to_any_source_of_a_kernel_compiles_again(starts, monkeypatch, t
     for source in *cpu, "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py", "llm.py":
         with (package / source).open("a") as file:
             file.write("EDITED = True\n")
-        assert starts.compiles() == (source != "llm.py"), source
+        assert bool(starts.compiles()) == (source != "llm.py"), source
 
 
 def test_another_processor_or_compiler_compiles_again(starts, monkeypatch):
     assert starts.compiles()
-    monkeypatch.setattr(library, "catalogue", lambda _, real=library.catalogue: real(host_isa()))
     assert starts.compiles(replace(host_isa(), features=host_isa().features + ",-sha"))
     assert not starts.compiles()
     monkeypatch.setattr(library, "version", lambda _: "0.0")
@@ -109,16 +121,14 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(starts, caplog):
 
 def test_the_workshop_reports_progress_and_ignores_the_users_numba_settings(monkeypatch):
     add, reports = variant("plain.combine", "add"), []
-    monkeypatch.setattr(workshop, "catalogue", lambda _: [add])
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
-    built = workshop.build(host_isa(), 1, lambda *report: reports.append(report))
+    built = workshop.build(host_isa(), [add], 1, lambda *report: reports.append(report))
     assert reports == [(workshop.TASK, 0, 1), (workshop.TASK, 1, 1)]
     x, y = np.arange(10, dtype=np.float32).reshape(2, 5), np.zeros((2, 5), np.float32)
     link(replace(host_isa(), tile_rows=1), add, built[add.symbol])(0, 2, x=x, other=x, y=y, width=5)
     np.testing.assert_array_equal(y, 2 * x)
 
 
-def test_a_compiling_process_that_dies_gives_an_error_rather_than_a_hang(monkeypatch):
-    monkeypatch.setattr(workshop, "catalogue", lambda _: [variant("absent.kernel")] * 3)
+def test_a_compiling_process_that_dies_gives_an_error_rather_than_a_hang():
     with pytest.raises(DeltaloomError, match=r"compiling .*absent\.kernel ended early"):
-        workshop.build(host_isa(), 1, silent)
+        workshop.build(host_isa(), [variant("absent.kernel")] * 3, 1, silent)

@@ -1,6 +1,6 @@
 """For each kernel of a fused plan: which compiled code runs it, in how many items, with how much scratch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -101,14 +101,16 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
     raise PlanError(f"the CPU back end has no kernel {kernel}")
 
 
-def catalogue(isa: Isa) -> Iterator[Variant]:
-    """Every variant there is. None depends on a model's sizes, so one compilation serves all models."""
-    for panels in (panels_of(isa, dtype) for dtype in WEIGHT_TYPES):
+def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Variant]:
+    """Every variant that a model with these types can need. None depends on its sizes, so models share them."""
+    layouts = [panels_of(isa, dtype) for dtype in WEIGHT_TYPES if dtype in dtypes]
+    for panels in layouts:
         yield variant("matmul.matmul", panels)
         yield from (variant(f"weights.{kernel}", panels) for kernel in ("repack", "embed", "gather_rows"))
         if isinstance(panels, Panels):
             yield variant("matmul.slab_matmul", panels)
-    yield from (variant("quantize.quantize", panels) for panels in _quantizers(isa).values())
+    inputs = dict.fromkeys(panels.activations for panels in layouts if isinstance(panels, Panels))
+    yield from (variant("quantize.quantize", _quantizers(isa)[dtype]) for dtype in inputs)
     yield variant("attention.store_kv", isa)
     yield from (variant("attention.attend", float_tiling(isa, heads)) for heads in range(1, MOST_HEADS + 1))
     yield from (variant(f"gdn.{kernel}") for kernel in _GDN)

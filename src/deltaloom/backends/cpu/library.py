@@ -1,7 +1,7 @@
-"""The compiled kernels of one instruction set: built once, by other processes, and kept in the user's cache.
+"""The compiled kernels of one instruction set: built by other processes when first needed, and then cached.
 
 The file's name is a hash of every source that goes into a kernel, the compilers' versions and the processor, so
-stale code never runs. It is an archive with a checksum for each kernel, and is built again if any is wrong.
+stale code never runs. It is an archive with a checksum for each kernel, and is begun again if any is wrong.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import zipfile
+from collections.abc import Collection
 from dataclasses import astuple
 from functools import cache
 from importlib.metadata import version
@@ -23,6 +24,7 @@ from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.launches import catalogue
 from deltaloom.backends.cpu.native import Compiled, Function, Parameter, Variant, link
 from deltaloom.backends.program import Progress
+from deltaloom.formats.dtypes import DType
 
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = "backends/cpu/**/*.py", "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py"
@@ -32,18 +34,22 @@ _libraries: dict[Isa, dict[str, Compiled]] = {}
 _source_hashes: dict[Isa, str] = {}
 
 
-def prepare(isa: Isa, processes: int, progress: Progress, spare_bytes: int | None = None) -> None:
-    """Makes `function` available, compiling within `spare_bytes` of memory if no earlier process has."""
+def prepare(
+    isa: Isa, dtypes: Collection[DType], processes: int, progress: Progress, spare_bytes: int | None = None
+) -> None:
+    """Makes `function` available for weights of these types. What no earlier process has compiled is compiled now,
+    within `spare_bytes` of memory.
+    """
     with _lock:
         if isa not in _libraries:
             _source_hashes[isa] = _hash_sources()
-            path = _path(isa)
-            if not (library := _read(path, isa)):
-                from deltaloom.backends.cpu.workshop import build
+            _libraries[isa] = _read(_path(isa))
+        library = _libraries[isa]
+        if missing := [variant for variant in catalogue(isa, dtypes) if variant.symbol not in library]:
+            from deltaloom.backends.cpu.workshop import build
 
-                library = build(isa, processes, progress, spare_bytes)
-                _write(path, library)
-            _libraries[isa] = library
+            library |= build(isa, missing, processes, progress, spare_bytes)
+            _write(_path(isa), _read(_path(isa)) | library)  # Another process may have added types meanwhile.
 
 
 @cache
@@ -69,16 +75,16 @@ def _path(isa: Isa) -> Path:
     return platformdirs.user_cache_path("deltaloom") / f"kernels-{key.hexdigest()[:32]}.zip"
 
 
-def _read(path: Path, isa: Isa) -> dict[str, Compiled] | None:
+def _read(path: Path) -> dict[str, Compiled]:
     try:
         with zipfile.ZipFile(path) as archive:
             parameters = json.loads(archive.read("parameters.json"))
             return {
                 symbol: Compiled([Parameter(*fields) for fields in parameters[symbol]], archive.read(f"{symbol}.o"))
-                for symbol in (variant.symbol for variant in catalogue(isa))
+                for symbol in parameters
             }
     except Exception:  # Absent, or damaged in any of the many ways that zipfile reports.
-        return None
+        return {}
 
 
 def _write(path: Path, library: dict[str, Compiled]) -> None:

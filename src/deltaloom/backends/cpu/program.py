@@ -45,10 +45,10 @@ class CpuProgram(HostProgram):
         self.plan = plan = footprint.fused.resized(plan.sizes)
         scratch_bytes = footprint.scratch_bytes(plan.sizes)
 
-        library.prepare(isa, threads, progress, compiler_bytes)
+        weights = {name: tensors[name] for name, buffer in plan.used.items() if buffer.role is Role.WEIGHT}
+        library.prepare(isa, {tensor.dtype for tensor in weights.values()}, threads, progress, compiler_bytes)
         self.numerics = f"cpu {isa.dot} {isa.lanes} {library.source_hash(isa)}"
         self._memory = Memory(footprint.blocks, plan.sizes)
-        weights = {name: tensors[name] for name, buffer in plan.used.items() if buffer.role is Role.WEIGHT}
         load_weights(isa, self._memory, weights, threads, progress)
         self._team = Team(isa, threads, scratch_bytes)
         self._blank_tapes = list(allocate(footprint.tape_bytes).view(np.int64).reshape(KEPT_TAPES, -1, TAPE_WORDS))

@@ -1,4 +1,4 @@
-"""Compiles the catalogue in child processes, which share the work and take Numba's memory with them when they end.
+"""Compiles kernels in child processes, which share the work and take Numba's memory with them when they end.
 
 `multiprocessing` would run the user's script again in each child, so they are plain subprocesses: each reads pickled
 requests from its standard input and answers on its standard output.
@@ -9,22 +9,24 @@ import pickle
 import queue
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from deltaloom.backends.cpu.isa import Isa
-from deltaloom.backends.cpu.launches import catalogue
 from deltaloom.backends.cpu.native import Compiled, Variant
 from deltaloom.backends.program import Progress
 from deltaloom.errors import DeltaloomError, OptionError
 
-TASK = "Compiling kernels (first start only)"
+TASK = "Compiling kernels (first use only)"
 MOST_PROCESSES = 6
 PROCESS_BYTES = 300 << 20  # One that compiles the whole catalogue peaks at 275 MiB.
 
 
-def build(isa: Isa, processes: int, progress: Progress, spare_bytes: int | None = None) -> dict[str, Compiled]:
-    variants, library = list(catalogue(isa)), {}
+def build(
+    isa: Isa, variants: Sequence[Variant], processes: int, progress: Progress, spare_bytes: int | None = None
+) -> dict[str, Compiled]:
+    library = {}
     processes = min(processes, MOST_PROCESSES)
     if spare_bytes is not None and not (processes := min(processes, spare_bytes // PROCESS_BYTES)):
         raise OptionError(

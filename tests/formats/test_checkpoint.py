@@ -83,11 +83,8 @@ def test_fused_attention_projections_load_as_separate_ones(tmp_path, model, laye
         np.testing.assert_array_equal(tensor.array(), plain.tensors[name].array(), name)
 
 
-def test_ollamas_layout_and_an_mtp_sidecar_are_refused_by_name(tmp_path):
+def test_an_mtp_sidecar_is_no_model(tmp_path):
     metadata, tensors = read_whole_gguf(locate("demo")[1])
-    ollama = metadata | {"qwen35.attention.head_count_kv": [0, 0, 0, 2]}
-    with pytest.raises(ModelError, match="Ollama"):
-        open_checkpoint(write_gguf(tmp_path / "ollama.gguf", ollama, tensors))
     sidecar = {name: tensor for name, tensor in tensors.items() if not re.match(r"blk\.[0-3]\.", name)}
     with pytest.raises(ModelError, match="only a multi-token prediction block"):
         open_checkpoint(write_gguf(tmp_path / "mtp.gguf", metadata, sidecar))
@@ -206,15 +203,25 @@ def test_files_saved_on_windows_load(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "qwen3_5_moe"}, "architecture 'qwen3_5_moe'"),
+        ({"model_type": "qwen3_moe"}, "architecture 'qwen3_moe' is not supported. Download"),
+        ({"model_type": "qwen3_5_moe"}, "shared_expert_intermediate_size is missing"),
+        ({"num_experts": 8}, "num_experts = 8"),
+        ({"norm_topk_prob": False}, "norm_topk_prob"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"output_gate_type": "sigmoid"}, "sigmoid"),
         ({"sliding_window": 4096}, "sliding_window"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ({"layer_types": ["full_attention"]}, "1 entries for 4 layers"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta should be above 1"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8 without block scales"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 128]}}, "weight_block_size"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "'gptq' are not supported. Download a GGUF"),
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "'modelopt NVFP4'"),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "256"}, "hidden_size should be an integer"),
         ({"hidden_size": True}, "hidden_size should be an integer"),
@@ -240,7 +247,7 @@ def test_a_config_that_would_compute_wrongly_is_refused_by_name(tmp_path, config
         ({"model.layers.0.self_attn.q_proj.bias": np.ones(64, np.float32)}, r"q_proj\.bias is not supported"),
         ({"model.layers.0.self_attn.q_norm.weight": np.ones(16, np.float32)}, r"q_norm\.weight is not supported"),
         ({"lm_head.weight": np.ones((4, 4), np.int8)}, "has type I8"),
-        ({"lm_head.weight": np.ones((2, 2, 2), np.float32)}, r"shape \[2, 2, 2\]"),
+        ({"lm_head.weight": np.ones((2, 2, 2, 2), np.float32)}, r"shape \[2, 2, 2, 2\]"),
         ({"lm_head.weight": np.ones((0, 2), np.float32)}, r"shape \[0, 2\]"),
         ({"norm.weight": np.ones(HIDDEN, np.float32)}, "twice"),
     ],
@@ -256,10 +263,11 @@ def test_safetensors_that_would_compute_wrongly_are_refused_by_name(tmp_path, te
         ({"general.architecture": "gemma3"}, {}, "architecture 'gemma3'"),
         ({"llama.expert_count": 8}, {}, "expert_count"),
         ({"llama.attention.sliding_window": 512}, {}, "sliding_window"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "yarn"),
-        ({"llama.attention.head_count_kv": [2]}, {}, r"head_count_kv should be an integer .* not \[2\]"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}, {}, "yarn .* in a llama model"),
+        ({"general.architecture": "clip"}, {}, "only a vision projector"),
+        ({"llama.attention.head_count_kv": [2, 4]}, {}, r"head_count_kv should be the same .* not \[2, 4\]"),
         ({"llama.rope.dimension_count": 32}, {}, "rotary size"),
-        ({"split.count": 3}, {}, "split GGUF"),
+        ({"split.count": 3}, {}, "one of 3 parts, so its name should end"),
         ({"tokenizer.ggml.model": "llama"}, {}, "SentencePiece"),
         ({"tokenizer.ggml.pre": "tekken"}, {}, "pre-tokenizer 'tekken'"),
         ({"tokenizer.ggml.eos_token_id": 999}, {}, "eos_token_id"),

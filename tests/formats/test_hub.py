@@ -200,7 +200,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, fol
         ("o/r", ["README.md"], "neither a GGUF file nor a safetensors model"),
         ("o/r:Q2_K", ["m-Q8_0.gguf"], r"no Q2_K file.* m-Q8_0\.gguf"),
         ("o/r:Q8_0", ["config.json", "model.safetensors"], "no GGUF files.*--quant"),
-        ("o/r:Q8_0", ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"], "split GGUF"),
+        ("o/r:Q8_0", ["m-Q8_0-00001-of-00002.gguf", "m-Q4_0.gguf"], "no Q8_0 file"),
     ],
 )
 def test_a_name_that_selects_nothing_says_why(hub, name, files, message):

@@ -7,7 +7,7 @@ import numpy as np
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.architectures import Stored
-from deltaloom.formats.dtypes import BF16, F16, F32, DType
+from deltaloom.formats.dtypes import BF16, F16, F32, Q8_0, DType
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.hf_config import read_config
 from deltaloom.formats.quantize import quantize_network
@@ -17,6 +17,7 @@ from deltaloom.formats.tensor import Tensor
 from deltaloom.options import Quant
 
 _DTYPES = {"bfloat16": BF16, "float16": F16, "float32": F32}
+_FP8_MATRICES = ("_proj", "in_proj_qkv", "in_proj_z")  # Those that Qwen's own FP8 checkpoints convert.
 _MOST_BYTES = 1 << 20  # A real config takes a few thousand.
 
 
@@ -33,15 +34,18 @@ def read_bare_config(path: Path, quant: Quant | None = None) -> tuple[ModelSpec,
     outer = Fields.load(path)
     config = read_config(outer)
     spec, architecture = config.spec, config.architecture
-    known = {**architecture.mtp_tensors, **architecture.tensors, **architecture.layer_tensors}
     dtype = _dtype(config.text, outer)
-    tensors = {"rope_frequencies": config.rope_frequencies}
-    scopes = {"": outer_shapes(spec)} | {f"layers.{i}.": layer_shapes(spec, kind) for i, kind in enumerate(spec.layers)}
+    scopes = {"": (architecture.tensors, outer_shapes(spec))}
+    for index, kind in enumerate(spec.layers):
+        scopes[f"layers.{index}."] = architecture.layer_tensors[kind], layer_shapes(spec, kind)
     if architecture.mtp_tensors and config.text.values.get("mtp_num_hidden_layers"):
         spec = replace(spec, mtp=True)
-        scopes[f"layers.{len(spec.layers)}."] = mtp_shapes(spec)
-    for prefix, shapes in scopes.items():
-        tensors |= {prefix + name: _zeros(known[name], dtype, shape) for name, shape in shapes.items()}
+        scopes[f"layers.{len(spec.layers)}."] = architecture.mtp_tensors, mtp_shapes(spec)
+    tensors = {"rope_frequencies": config.rope_frequencies}
+    for prefix, (table, shapes) in scopes.items():
+        for name, shape in shapes.items():
+            was_fp8 = config.fp8_block and not quant and name.endswith(_FP8_MATRICES) and shape[-1] % Q8_0.block == 0
+            tensors[prefix + name] = _zeros(table[name], Q8_0 if was_fp8 else dtype, shape)
     return spec, quantize_network(spec, tensors, quant) if quant else tensors
 
 

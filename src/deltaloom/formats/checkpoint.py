@@ -7,9 +7,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from deltaloom.errors import ModelError, OptionError
-from deltaloom.formats import gguf_model, gguf_tokenizer, hf_config, hf_model, hf_tokenizer
+from deltaloom.formats import gguf_config, gguf_model, gguf_tokenizer, hf_config, hf_model, hf_tokenizer
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf_file import read_gguf
+from deltaloom.formats.gguf_parts import read_parts
 from deltaloom.formats.locate import locate
 from deltaloom.formats.mtp import Head, with_head, with_optional_head
 from deltaloom.formats.quantize import QUANTS, quantize_network
@@ -50,7 +50,7 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None, mtp: str |
         raise OptionError(f"quant should be one of {', '.join(QUANTS)}, not {quant!r}")
     try:
         name, path = locate(model)
-        checkpoint = _open_folder(name, path) if path.is_dir() else _open_gguf(name, path)
+        checkpoint = _open_folder(name, path, quant) if path.is_dir() else _open_gguf(name, path)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or model}: {error.strerror or error}") from error
     if mtp is not None:
@@ -68,7 +68,7 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None, mtp: str |
 def _with_sidecar(checkpoint: ModelFiles, path: Path, *, required: bool) -> ModelFiles:
     def read() -> Head:
         try:
-            return gguf_model.read_sidecar(read_gguf(path), checkpoint.spec)
+            return gguf_model.read_sidecar(read_parts(path), checkpoint.spec)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
 
@@ -78,7 +78,7 @@ def _with_sidecar(checkpoint: ModelFiles, path: Path, *, required: bool) -> Mode
 
 
 def _open_gguf(name: str, path: Path) -> ModelFiles:
-    gguf = read_gguf(path)
+    gguf = read_parts(path)
     metadata = gguf.metadata
     spec, tensors = gguf_model.read_network(gguf)
     gguf_tokenizer.check_tokenizer(metadata)
@@ -89,14 +89,14 @@ def _open_gguf(name: str, path: Path) -> ModelFiles:
         load_tokenizer=cache(partial(gguf_tokenizer.load_tokenizer, metadata)),
         chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
         template_tokens=gguf_tokenizer.read_template_tokens(metadata),
-        sampling=gguf_model.read_sampling(metadata),
+        sampling=gguf_config.read_sampling(metadata),
     )
 
 
-def _open_folder(name: str, folder: Path) -> ModelFiles:
+def _open_folder(name: str, folder: Path, quant: Quant | None) -> ModelFiles:
     outer = Fields.load(folder / "config.json")
     config = hf_config.read_config(outer)
-    spec, tensors = hf_model.read_network(folder, config)
+    spec, tensors = hf_model.read_network(folder, config, fp8_as_floats=quant is not None)
     tokenizer_file = folder.absolute() / "tokenizer.json"
     if not tokenizer_file.is_file():
         raise ModelError(f"{folder} has no tokenizer.json. Copy it from the model that this one was made from.")

@@ -1,5 +1,6 @@
 """The tokenizer in a GGUF file's metadata."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from deltaloom.formats.tokenizer import Tokenizer
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # Values of tokenizer.ggml.token_type.
 _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _MOST_ADDED_TOKENS = 1 << 16
+_PADDING = re.compile(rb"\[PAD[0-9]+\]")  # Ollama marks the rows that no token has as user-defined.
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ def load_tokenizer(metadata: Fields) -> Tokenizer:
     check_tokenizer(metadata)
     rules = _RULES[metadata.get("tokenizer.ggml.pre", str)]
     adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, rules.adds_bos)
-    stops = (_named_id(metadata, name) for name in ("eos", "eot", "eom"))
+    stops = [_named_id(metadata, name) for name in ("eos", "eot", "eom")]
+    if (key := "tokenizer.ggml.eos_token_ids") in metadata:  # Ollama's.
+        tokens = range(len(metadata.get("tokenizer.ggml.tokens", StringArray)))
+        stops += [token for token in metadata.get(key, memoryview) if type(token) is int and token in tokens]
     return Tokenizer(
         _vocabulary(metadata, rules),
         bos=_named_id(metadata, "bos") if adds_bos else None,
@@ -90,10 +95,11 @@ def _vocabulary(metadata: Fields, rules: _Rules) -> BytePairs:
     added_ids = np.flatnonzero(np.isin(kinds, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
     if len(added_ids) > _MOST_ADDED_TOKENS:
         raise metadata.error(f"{len(added_ids):,} added tokens are too many")
+    padding = {token for token in added_ids if kinds[token] == _USER_DEFINED and _PADDING.fullmatch(tokens[token])}
     added = {
         token: AddedToken(text, normalized=False, special=bool(kinds[token] != _USER_DEFINED))
         for token in added_ids
-        if (text := tokens[token].decode(errors="replace"))
+        if token not in padding and (text := tokens[token].decode(errors="replace"))
     }
     pipeline = tokenizers.Tokenizer(models.BPE())
     pipeline.normalizer = normalizers.NFC() if rules.nfc else None
@@ -103,7 +109,7 @@ def _vocabulary(metadata: Fields, rules: _Rules) -> BytePairs:
         tokens=tokens,
         merges=metadata.get("tokenizer.ggml.merges", StringArray),
         added=added,
-        padding=frozenset(np.flatnonzero(kinds == _UNUSED).tolist()),
+        padding=frozenset(padding.union(np.flatnonzero(kinds == _UNUSED).tolist())),
         pipeline=pipeline,
         whole_words=rules.whole_words,
     )

@@ -11,8 +11,8 @@ from deltaloom.formats.architectures import (
     find_architecture,
     interleaved_layers,
 )
-from deltaloom.formats.fields import Fields
-from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec
+from deltaloom.formats.fields import LARGEST_SIZE, Fields
+from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec
 from deltaloom.formats.tensor import Tensor
 
 _LAYER_KINDS: dict[str, LayerKind] = {"linear_attention": "gdn", "full_attention": "attention"}
@@ -24,8 +24,8 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "mlp_bias": (False,),
     "attn_output_gate": (True,),
     "rope_interleaved": (False,),
-    "num_experts": (0,),
-    "num_local_experts": (0,),
+    "norm_topk_prob": (True,),
+    "decoder_sparse_step": (1,),
     "mlp_only_layers": ([],),
     "use_sliding_window": (False,),
 }
@@ -37,16 +37,14 @@ class Config:
     spec: ModelSpec
     rope_frequencies: Tensor
     text: Fields  # The language model's own settings.
+    fp8_block: tuple[int, int] | None  # The rows and columns that share a scale, if matrices may be FP8.
 
 
 def read_config(config: Fields) -> Config:
     known = {model_type: known for known in ARCHITECTURES for model_type in known.model_types}
     architecture = find_architecture(config, "model_type", known)
     text = config.section("text_config") if "text_config" in config else config
-    for level in (config, text):
-        for key in ("quantization_config", "quantization"):
-            if key in level:
-                raise config.error(f"weights with a {key} are not supported. Use the float weights, or a GGUF file.")
+    fp8_block = _fp8_block(config) or _fp8_block(text)
     for key, supported in _SUPPORTED.items():
         text.require(key, *supported)
     if text.get("use_sliding_window", bool, True):
@@ -59,7 +57,7 @@ def read_config(config: Fields) -> Config:
     )
     hidden = text.integer("hidden_size")
     heads = text.integer("num_attention_heads")
-    head_dim = text.integer("head_dim", 256 if architecture.hybrid else hidden // heads)
+    head_dim = text.integer("head_dim", architecture.head_dim or hidden // heads)
     if not architecture.hybrid:
         rope_settings.require("partial_rotary_factor", 1)
     rotary_share = rope_settings.positive("partial_rotary_factor", 0.25 if architecture.hybrid else 1.0)
@@ -68,28 +66,57 @@ def read_config(config: Fields) -> Config:
         architecture=architecture.name,
         vocab=text.integer("vocab_size"),
         hidden=hidden,
-        intermediate=text.integer("intermediate_size"),
+        intermediate=text.integer("shared_expert_intermediate_size" if architecture.moe else "intermediate_size"),
         layers=layers,
         attention=AttentionSpec(
             heads=heads,
             kv_heads=text.integer("num_key_value_heads", heads),
             head_dim=head_dim,
             rotary_dim=int(head_dim * rotary_share),
-            normed=architecture.hybrid,
+            normed=architecture.normed,
             gated=architecture.hybrid,
         ),
         gdn=_gdn(text) if "gdn" in layers else None,
         norm_eps=text.positive("rms_norm_eps", 1e-6),
         tied_head=config.get("tie_word_embeddings", bool, text.get("tie_word_embeddings", bool, False)),
         max_context=text.integer("max_position_embeddings"),
+        moe=_moe(text, architecture),
     )
+    if yarn := _yarn(rope_settings):
+        spec = yarn.stretch(spec)
     check_spec(spec, config)
-    return Config(architecture, spec, _rope_frequencies(rope_settings, spec), text)
+    return Config(architecture, spec, _rope_frequencies(rope_settings, spec), text, fp8_block)
 
 
 def read_sampling(generation: Fields) -> dict[str, float]:
     sampling = {name: generation.number(name) for name in _SAMPLING if name in generation}
     return sampling if generation.get("do_sample", bool, True) else sampling | {"temperature": 0.0}
+
+
+def _fp8_block(level: Fields) -> tuple[int, int] | None:
+    """Refuses any other quantisation, by name."""
+    if "quantization" in level:
+        scheme = "MLX"
+    elif "quantization_config" in level:
+        settings = level.section("quantization_config")
+        match settings.values:
+            case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
+                if not 0 < min(rows, columns) <= max(rows, columns) <= LARGEST_SIZE:
+                    raise settings.wrong("weight_block_size", "two positive sizes")
+                return rows, columns
+            case {"quant_method": "fp8"}:
+                scheme = "FP8 without block scales"
+            case {"load_in_4bit": True} | {"load_in_8bit": True}:
+                scheme = "bitsandbytes"
+            case _:
+                names = (settings.get(key, str, "") for key in ("quant_method", "quant_algo", "format"))
+                scheme = repr(" ".join(filter(None, names))[:80] or "an unnamed scheme")
+    else:
+        return None
+    raise level.error(
+        f"weights quantised with {scheme} are not supported. Download a GGUF file of this model, such as its Q4_K_M, "
+        "or its original BF16 or block-scaled FP8 safetensors, which --quant can shrink as they load."
+    )
 
 
 def _layers(text: Fields, architecture: Architecture) -> tuple[LayerKind, ...]:
@@ -117,10 +144,45 @@ def _gdn(text: Fields) -> GdnSpec:
     )
 
 
+def _moe(text: Fields, architecture: Architecture) -> MoeSpec | None:
+    count = "num_local_experts" if "num_local_experts" in text else "num_experts"
+    if not architecture.moe:
+        text.require(count, 0)
+        return None
+    return MoeSpec(text.integer(count), text.integer("num_experts_per_tok"), text.integer("moe_intermediate_size"))
+
+
+def _rope_type(settings: Fields) -> str:
+    return settings.get("rope_type", str, settings.get("type", str, "default"))
+
+
+def _yarn(settings: Fields) -> rope.Yarn | None:
+    if _rope_type(settings) != "yarn":
+        return None
+    declared = settings.integer("max_position_embeddings")
+    trained = settings.integer("original_max_position_embeddings", declared)
+    factor = settings.positive("factor", declared / trained)
+    gain = rope.yarn_gain(factor)
+    if all(settings.number(key, 0) for key in ("mscale", "mscale_all_dim")):
+        above, below = (rope.yarn_gain(factor, settings.positive(key)) for key in ("mscale", "mscale_all_dim"))
+        gain = above / below
+    return rope.Yarn(
+        factor=factor,
+        gain=settings.positive("attention_factor", gain),
+        trained_context=trained,
+        high_turns=settings.positive("beta_fast", 32),
+        low_turns=settings.positive("beta_slow", 1),
+        theta=rope.yarn_theta(settings, "rope_theta"),
+        whole_pairs=settings.get("truncate", bool, True),
+    )
+
+
 def _rope_frequencies(settings: Fields, spec: ModelSpec) -> Tensor:
     frequencies = rope.frequencies(settings.positive("rope_theta", 10000.0), spec.attention.rotary_dim)
-    scaling = settings.get("rope_type", str, settings.get("type", str, "default"))
-    if scaling == "linear":
+    scaling = _rope_type(settings)
+    if yarn := _yarn(settings):
+        frequencies = yarn.scaled(frequencies)
+    elif scaling == "linear":
         frequencies /= settings.positive("factor")
     elif scaling == "llama3":
         low_turns, high_turns = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
@@ -134,5 +196,5 @@ def _rope_frequencies(settings: Fields, spec: ModelSpec) -> Tensor:
             trained_context=settings.integer("original_max_position_embeddings", spec.max_context),
         )
     elif scaling != "default":
-        raise settings.error(f"{scaling!r} rope scaling is not supported; linear and llama3 are")
+        raise settings.error(f"{scaling!r} rope scaling is not supported; linear, llama3 and yarn are")
     return Tensor.of("rope_frequencies", frequencies)

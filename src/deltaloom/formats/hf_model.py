@@ -1,17 +1,22 @@
 """A transformers folder's safetensors, as canonical tensors."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from deltaloom.errors import ModelError
-from deltaloom.formats.architectures import Architecture, Stored
+from deltaloom.formats import fp8
+from deltaloom.formats.canonical import read_scope, read_trunk
+from deltaloom.formats.dtypes import Q8_0
 from deltaloom.formats.hf_config import Config
-from deltaloom.formats.mtp import Head, Network, with_optional_head
+from deltaloom.formats.mtp import Network, with_optional_head
+from deltaloom.formats.quantize import quantize
 from deltaloom.formats.safetensors_file import TensorEntry, read_safetensors, shard_names
-from deltaloom.formats.stored import as_floats
+from deltaloom.formats.stored import Listed
 from deltaloom.formats.tensor import Tensor
 
 # Some trainers repeat `language_model.` when they save, and put the vision tower under it too.
@@ -20,26 +25,20 @@ _SKIPPED = re.compile(r"visual\..*|.*rotary_emb\.inv_freq|mtp\.layers\.[1-9].*")
 _COMPARED_ROWS = 64
 
 
-def read_network(folder: Path, config: Config) -> Network:
+def read_network(folder: Path, config: Config, *, fp8_as_floats: bool = False) -> Network:
+    """FP8 matrices become Q8_0, which is about their size, unless the caller will quantise them itself."""
     architecture, spec = config.architecture, config.spec
-    outer = {stored.hf: (name, stored) for name, stored in architecture.tensors.items()}
-    inner = {stored.hf: (name, stored) for name, stored in architecture.layer_tensors.items()}
-    tensors = {"rope_frequencies": config.rope_frequencies}
-    mtp_entries = {}
-    for entry in (entry for shard in shard_names(folder) for entry in read_safetensors(folder / shard)):
-        layer, local_name = _NAME.findall(entry.name)[0]
-        if _SKIPPED.fullmatch(local_name) or (layer and int(layer) >= len(spec.layers)):
+    scopes: dict[int | None, list[tuple[str, Listed]]] = defaultdict(list)
+    head = []
+    for listed in _listing(folder, config, fp8_as_floats):
+        layer, local_name = _NAME.findall(listed.name)[0]
+        if _SKIPPED.fullmatch(local_name):
             continue
         if local_name.startswith("mtp."):
-            mtp_entries[local_name.removeprefix("mtp.")] = entry
-            continue
-        prefix, known = (f"layers.{layer}.", inner) if layer else ("", outer)
-        if local_name not in known:
-            raise ModelError(f"{entry.file.path}: tensor {entry.name} is not supported in a {architecture.name} model")
-        name, stored = known[local_name]
-        if prefix + name in tensors:
-            raise ModelError(f"{folder} holds tensor {entry.name} twice")
-        tensors[prefix + name] = _canonical(entry, name, stored)
+            head.append((local_name.removeprefix("mtp.").removeprefix("layers.0."), listed))
+        else:
+            scopes[int(layer) if layer else None].append((local_name, listed))
+    tensors = {"rope_frequencies": config.rope_frequencies} | read_trunk(scopes, architecture, "hf", spec)
 
     # A fine-tune can train its own head and still say that it is tied. transformers then uses that head.
     if spec.tied_head and "lm_head" in tensors:
@@ -47,26 +46,24 @@ def read_network(folder: Path, config: Config) -> Network:
             del tensors["lm_head"]
         else:
             spec = replace(spec, tied_head=False)
-    return with_optional_head((spec, tensors), lambda: _head(mtp_entries, architecture), folder)
+    return with_optional_head((spec, tensors), lambda: read_scope(head, architecture.mtp_tensors, "hf", spec), folder)
 
 
-def _head(entries: dict[str, TensorEntry], architecture: Architecture) -> Head:
-    known = {stored.hf: (name, stored) for name, stored in architecture.mtp_tensors.items()}
-    if unknown := entries.keys() - known.keys():
-        entry = entries[min(unknown)]
-        raise ModelError(f"{entry.file.path}: tensor {entry.name} is not supported in a {architecture.name} model")
-    return {known[key][0]: _canonical(entry, *known[key]) for key, entry in entries.items()}
+def _listing(folder: Path, config: Config, fp8_as_floats: bool) -> Iterator[Listed]:
+    """Every shard's tensors. An FP8 matrix and its scales, which may lie in another shard, count as one."""
+    entries = [entry for shard in shard_names(folder) for entry in read_safetensors(folder / shard)]
+    scales = {entry.name: entry for entry in entries if entry.name.endswith(fp8.SCALE_SUFFIX)}
+    scaled = {entry.name + fp8.SCALE_SUFFIX for entry in entries if entry.type_name == fp8.TYPE_NAME}
 
+    def tensor(entry: TensorEntry) -> Tensor:
+        if entry.type_name != fp8.TYPE_NAME:
+            return entry.tensor()
+        if not config.fp8_block or (scale := scales.get(entry.name + fp8.SCALE_SUFFIX)) is None:
+            raise entry.error(f"is FP8, so it needs a {fp8.SCALE_SUFFIX} tensor and a quantization_config")
+        floats = fp8.decoded(entry, scale, config.fp8_block)
+        return floats if fp8_as_floats or floats.shape[-1] % Q8_0.block else quantize(floats, Q8_0)
 
-def _canonical(entry: TensorEntry, name: str, stored: Stored) -> Tensor:
-    if name == "linear_attn.conv1d" and len(entry.shape) == 3 and entry.shape[1] == 1:
-        entry = replace(entry, shape=entry.shape[::2])
-    tensor = entry.tensor()
-    if name == "linear_attn.decay_rate":
-        return as_floats(tensor, lambda log_rate: -np.exp(log_rate))
-    if stored.zero_centred:
-        return as_floats(tensor, lambda weight: weight + np.float32(1))
-    return tensor if stored.matrix else as_floats(tensor)
+    return (Listed(each.file.path, each.name, partial(tensor, each)) for each in entries if each.name not in scaled)
 
 
 def _start_alike(one: Tensor, other: Tensor) -> bool:

@@ -9,8 +9,8 @@ from huggingface_hub import constants
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf_file import read_gguf
 from deltaloom.formats.gguf_model import read_network
+from deltaloom.formats.gguf_parts import PART, part_names, read_parts
 from deltaloom.formats.hf_config import read_config
 from deltaloom.formats.safetensors_file import INDEX_FILE, SINGLE_FILE, shard_names
 from deltaloom.formats.sidecar import USUAL_TAGS, choose_sidecar
@@ -18,7 +18,6 @@ from deltaloom.formats.sidecar import USUAL_TAGS, choose_sidecar
 ANSWER_SECONDS = 5.0
 
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
-_SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _SMALL_FILES = (
     INDEX_FILE,
     "generation_config.json",
@@ -64,17 +63,20 @@ def _model_in(snapshot: Path, tag: str | None) -> Path | None:
 
 def _choose_gguf(files: Collection[str], tag: str | None) -> str | None:
     """The file whose name ends in the tag. The shortest wins, so Q4_K_M is not taken to mean UD-Q4_K_M."""
-    models = sorted(_gguf_models(files), key=lambda name: (bool(_SPLIT.search(name)), len(name), name))
+    models = sorted(_gguf_models(files), key=lambda name: (bool(PART.search(name)), len(name), name))
     for wanted in [tag] if tag else USUAL_TAGS:
         ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
         for name in models:
-            if ending.search(_SPLIT.sub("", name)):
+            if ending.search(name) or ending.search(PART.sub("", name)):
                 return name
     return models[0] if tag is None and len(models) == 1 else None
 
 
 def _gguf_models(files: Collection[str]) -> list[str]:
-    return sorted(name for name in files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name))
+    """A split model goes by its first part, and counts only if all its parts are there."""
+    names = {name for name in files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)}
+    firsts = (name for name in names if not PART.search(name) or "-00001-of-" in name)
+    return sorted(name for name in firsts if names.issuperset(part_names(name)))
 
 
 def _download(repo: str, tag: str | None, cache: Path) -> Path:
@@ -133,10 +135,8 @@ def _download_gguf(repo: str, tag: str | None, files: Collection[str], cache: Pa
         if tag:
             raise ModelError(f"{repo} has no GGUF files, so :{tag} selects nothing. Leave it out, and use --quant.")
         raise ModelError(f"{repo} has neither a GGUF file nor a safetensors model")
-    if _SPLIT.search(name):
-        raise ModelError(f"{repo} has {name} only in parts, and split GGUF files are not supported")
-    model = _download_file(repo, name, cache)
-    if (sidecar := choose_sidecar(name, files)) and not read_network(read_gguf(model))[0].mtp:
+    model, *_ = [_download_file(repo, part, cache) for part in part_names(name)]
+    if (sidecar := choose_sidecar(name, files)) and not read_network(read_parts(model))[0].mtp:
         _download_sidecar(repo, sidecar, cache)
     return model
 

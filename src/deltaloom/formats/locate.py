@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from deltaloom.errors import ModelError
+from deltaloom.formats.gguf_parts import PART
 
 DEMO = "demo"
 
@@ -18,7 +19,7 @@ def locate(model: str | Path) -> tuple[str, Path]:
         return DEMO, Path(__file__).with_name("demo.gguf")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
     if model and path.is_file():
-        return path.stem, path
+        return Path(PART.sub("", path.name)).stem, path
     if model and path.is_dir():
         return _locate_in(path)
     hub_name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None

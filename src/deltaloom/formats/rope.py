@@ -1,7 +1,13 @@
 """The angle that rope turns each pair of dimensions by for each position, in float32 as the models were trained."""
 
+import math
+from dataclasses import dataclass, replace
+
 import numpy as np
 from numpy.typing import NDArray
+
+from deltaloom.formats.fields import LARGEST_SIZE, Fields
+from deltaloom.formats.spec import ModelSpec
 
 
 def frequencies(theta: float, rotary_dim: int) -> NDArray[np.float32]:
@@ -17,3 +23,43 @@ def llama3_scaled(
     turns = trained_context / (np.float32(2 * np.pi) / plain)
     kept = np.clip((turns - low_turns) / (high_turns - low_turns), 0, 1)
     return ((1 - kept) * plain / factor + kept * plain).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Yarn:
+    """YaRN scaling. As `llama3_scaled`, but the blend is linear in the pair's index, and rope gains in amplitude."""
+
+    factor: float
+    gain: float
+    trained_context: int
+    high_turns: float
+    low_turns: float
+    theta: float
+    whole_pairs: bool = True  # The blend's ends are rounded outwards.
+
+    def scaled(self, plain: NDArray[np.float32]) -> NDArray[np.float32]:
+        first, last = (
+            len(plain) * math.log(self.trained_context / (2 * math.pi * turns), self.theta)
+            for turns in (self.high_turns, self.low_turns)
+        )
+        if self.whole_pairs:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+        slowed = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+        return (slowed * plain / self.factor + (1 - slowed) * plain).astype(np.float32)
+
+    def stretch(self, spec: ModelSpec) -> ModelSpec:
+        """Model cards tell users to add YaRN to a config, and to leave the context that it declares as it is."""
+        context = min(max(spec.max_context, int(self.factor * self.trained_context)), LARGEST_SIZE)
+        return replace(spec, attention=replace(spec.attention, rope_gain=self.gain), max_context=context)
+
+
+def yarn_gain(factor: float, weight: float = 1) -> float:
+    """The attention factor that YaRN's paper advises."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def yarn_theta(settings: Fields, key: str) -> float:
+    if (theta := settings.positive(key, 10000.0)) <= 1:
+        raise settings.wrong(key, "above 1")
+    return theta

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.dtypes import FLOAT_TYPES
+from deltaloom.formats.dtypes import FLOAT_TYPES, DType
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.stored import WeightFile
 from deltaloom.formats.tensor import Tensor
@@ -29,12 +29,17 @@ class TensorEntry:
     offset: int
     size: int
 
+    def error(self, problem: str) -> ModelError:
+        return ModelError(f"{self.file.path}: tensor {self.name} {problem}")
+
     def tensor(self) -> Tensor:
-        where = f"{self.file.path}: tensor {self.name}"
         if (dtype := _TENSOR_TYPES.get(self.type_name)) is None:
-            raise ModelError(f"{where} has type {self.type_name}; only {', '.join(_TENSOR_TYPES)} are supported")
+            raise self.error(f"has type {self.type_name}; only {', '.join(_TENSOR_TYPES)} and FP8 E4M3 are supported")
+        return self.tensor_of(dtype)
+
+    def tensor_of(self, dtype: DType) -> Tensor:
         if dtype.size(math.prod(self.shape)) != self.size:
-            raise ModelError(f"{where} has {self.size:,} bytes, which do not fit {dtype} of shape {list(self.shape)}")
+            raise self.error(f"has {self.size:,} bytes, which do not fit {self.type_name} of shape {list(self.shape)}")
         return self.file.tensor(self.name, dtype, self.shape, self.offset)
 
 

@@ -17,6 +17,7 @@ def layer_shapes(spec: ModelSpec, kind: LayerKind) -> Shapes:
         "mlp.gate_proj": (spec.intermediate, spec.hidden),
         "mlp.up_proj": (spec.intermediate, spec.hidden),
         "mlp.down_proj": (spec.hidden, spec.intermediate),
+        **_expert_shapes(spec),
     }
 
 
@@ -24,6 +25,18 @@ def mtp_shapes(spec: ModelSpec) -> Shapes:
     """The tensors that every MTP head has."""
     norms = dict.fromkeys(["mtp.embedding_norm", "mtp.hidden_norm", "mtp.norm"], (spec.hidden,))
     return layer_shapes(spec, "attention") | norms | {"mtp.fc": (spec.hidden, 2 * spec.hidden)}
+
+
+def _expert_shapes(spec: ModelSpec) -> Shapes:
+    if not (moe := spec.moe):
+        return {}
+    return {
+        "mlp.router": (moe.experts, spec.hidden),
+        "mlp.shared_gate": (1, spec.hidden),
+        "mlp.experts.gate_proj": (moe.experts * moe.intermediate, spec.hidden),
+        "mlp.experts.up_proj": (moe.experts * moe.intermediate, spec.hidden),
+        "mlp.experts.down_proj": (moe.experts * spec.hidden, moe.intermediate),
+    }
 
 
 def _attention_shapes(spec: ModelSpec) -> Shapes:

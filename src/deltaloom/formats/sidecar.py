@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from deltaloom.formats.gguf_parts import PART
+
 # The tags that we can run, in the order in which one is chosen unasked.
 USUAL_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "BF16", "F16", "F32")
 
@@ -44,5 +46,5 @@ def find_sidecar(model: Path) -> Path | None:
 
 def _split(file: str) -> tuple[str, str]:
     """The model's name in lower case, and the type's tag, if any, in upper."""
-    parts = _NAME.fullmatch(file)
+    parts = _NAME.fullmatch(PART.sub("", file))
     return (parts[1].lower(), (parts[2] or "").upper()) if parts else (file.lower(), "")

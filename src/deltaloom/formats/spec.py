@@ -17,6 +17,7 @@ class AttentionSpec:
     rotary_dim: int
     normed: bool  # Queries and keys pass an RMS norm for each head.
     gated: bool  # Each head's rows of `q_proj` are its query, then its output gate.
+    rope_gain: float = 1.0  # YaRN's attention factor. The weights of those norms already hold it.
 
 
 @dataclass(frozen=True)

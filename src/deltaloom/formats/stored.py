@@ -17,6 +17,18 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
+class Listed:
+    """A tensor that a header lists. `tensor()` checks its type and shape, so one that is skipped may have any."""
+
+    path: Path
+    name: str
+    tensor: Callable[[], Tensor]
+
+    def error(self, problem: str) -> ModelError:
+        return ModelError(f"{self.path}: tensor {self.name} {problem}")
+
+
+@dataclass(frozen=True)
 class WeightFile:
     """A file as it was when its header was read. It is opened anew for each read, so nothing needs closing."""
 
@@ -48,8 +60,8 @@ class WeightFile:
             raise ModelError(f"{self.path} has changed since it was opened. Load the model again.")
 
     def tensor(self, name: str, dtype: DType, shape: tuple[int, ...], offset: int) -> Tensor:
-        """The vector or matrix whose rows start at `offset`."""
-        if len(shape) not in (1, 2) or min(shape) < 1:
+        """The vector or matrix whose rows start at `offset`. A stack of matrices is one matrix of all their rows."""
+        if len(shape) not in (1, 2, 3) or min(shape) < 1:
             raise ModelError(f"{self.path}: tensor {name} has shape {list(shape)}, and should be a vector or a matrix")
         if shape[-1] % dtype.block:
             raise ModelError(
@@ -65,7 +77,7 @@ class WeightFile:
             self.read_into(stored, offset + start * row_bytes)
             return stored
 
-        return Tensor(name, dtype, shape, read)
+        return Tensor(name, dtype, shape if len(shape) == 1 else (rows, shape[-1]), read)
 
 
 def as_floats(tensor: Tensor, change: Callable[[Floats], Floats] = np.asarray) -> Tensor:

@@ -214,7 +214,7 @@ def test_files_saved_on_windows_load(tmp_path):
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ({"layer_types": ["full_attention"]}, "1 entries for 4 layers"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta should be above 1"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta should be above 1"),
         ({"quantization_config": {"quant_method": "fp8"}}, "FP8 without block scales"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 128]}}, "weight_block_size"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "'gptq' are not supported. Download a GGUF"),

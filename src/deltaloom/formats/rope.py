@@ -45,7 +45,7 @@ class Yarn:
         if self.whole_pairs:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-        slowed = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+        slowed: NDArray[np.float64] = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
         return (slowed * plain / self.factor + (1 - slowed) * plain).astype(np.float32)
 
     def stretch(self, spec: ModelSpec) -> ModelSpec:

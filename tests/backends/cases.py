@@ -16,7 +16,7 @@ from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Buffer
 from deltaloom.plan.builder import State
 from deltaloom.plan.contract import KernelSpec
-from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS
+from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS, ROWS
 from tests.backends.harness import Batch, Net, fixed, single_chunks
 
 BLOCK_TYPES = tuple(dtype for dtype in WEIGHT_TYPES if dtype not in FLOAT_TYPES)
@@ -26,6 +26,7 @@ SCALE_BYTES = {dtypes.Q4_K: slice(4, 16), dtypes.Q5_K: slice(4, 16), dtypes.Q6_K
 VOCAB = 77
 FEW_ROWS = single_chunks(1, 7, 2)
 EVERY_TILE = single_chunks(*range(1, 15), 25, 67)
+CROWDED = single_chunks(1, 3, 30, 130)  # At the last, the most popular expert has more rows than it takes at once.
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,37 @@ def extreme_matmul(net: Net, dtype: DType) -> None:
 def listed_matmul(net: Net, dtype: DType, matrix: Callable[..., Tensor]) -> None:
     x = net.input(exact_activations(net, dtype, depth := 2 * max(dtype.block, 13)))
     net(op.LISTED_MATMUL, "y", x=x, weight=net.weight(matrix(net, dtype, VOCAB, depth)))
+
+
+def routed(net: Net, experts: int, active: int, output: str | None = None) -> tuple[Buffer, Buffer]:
+    """Scores and their routes. Many tie, zeros have either sign, and later experts are more popular."""
+    scores = net.input(np.round(net.normal(net.rows, experts) + np.linspace(-2, 1, experts, dtype=np.float32)))
+    return scores, net(op.ROUTE, output, scores=scores, active=active, width=fixed(op.PLACE + 1))
+
+
+def route(net: Net, experts: int, active: int) -> None:
+    routed(net, experts, active, "y")
+
+
+def expert_matmul(net: Net, dtype: DType, matrix: Callable[..., Tensor], grouped: int) -> None:
+    depth, (_, routes) = 2 * max(dtype.block, 24), routed(net, 5, 2)
+    x = np.concatenate([exact_activations(net, dtype, depth) for _ in range(1 + grouped)])
+    x, weight = net.input(x, ROWS * (1 + grouped)), net.weight(matrix(net, dtype, 5 * 96, depth))
+    net(op.EXPERT_MATMUL, "y", x=x, weight=weight, routes=routes, routed=grouped, width=fixed(96))
+
+
+def mix_experts(net: Net, experts: int, active: int) -> None:
+    scores, routes = routed(net, experts, active)
+    x = net.input(net.normal(net.rows * active, 96), ROWS * active)
+    others = {"shared": net.input(96), "shared_gate": net.input(1), "residual": net.input(96)}
+    net(op.MIX_EXPERTS, "y", x=x, scores=scores, routes=routes, active=active, **others)
+
+
+def gated_experts(net: Net, *types: DType) -> None:
+    x, (_, routes) = net.input(exact_activations(net, dtypes.Q4_K, 256)), routed(net, 5, 2)
+    weights = (net.weight(seeded_matrix(net, dtype, 5 * 96, 256)) for dtype in types)
+    up, gate = (net(op.EXPERT_MATMUL, x=x, weight=w, routes=routes, routed=0, width=fixed(96)) for w in weights)
+    net(op.SILU_GATE, "y", x=up, other=gate)
 
 
 def concat(net: Net) -> None:
@@ -378,6 +410,9 @@ SINGLE_KERNELS = [
     *(case(build, PAGED) for build in (store_kv, store_kv_q8)),
     case(attention_past_row_0, ragged((1, 1, 2), (255, 3, 1))),
     *(case(listed_matmul, single_chunks(1, 7, 15), dtype, matrix) for dtype, matrix in MATRICES),
+    *(case(route, CROWDED, *sizes) for sizes in [(1, 1), (5, 5), (37, 3), (512, 10)]),
+    *(case(expert_matmul, CROWDED, dtype, seeded_matrix, at % 2) for at, dtype in enumerate(WEIGHT_TYPES)),
+    *(case(mix_experts, FEW_ROWS, *sizes) for sizes in [(3, 1), (37, 10)]),
     case(concat, FEW_ROWS),
     case(sample, RECURRENT),
 ]
@@ -389,5 +424,6 @@ CHAINS = [
     *(case(head_rope, FEW_ROWS, *options) for options in [(True, True), (True, False), (False, True)]),
     *(case(gated_attention, PAGED, *pair) for pair in product([True, False], [attention, attention_q8])),
     *(case(matmul_then, single_chunks(1, 7, 15), *pair) for pair in product(WEIGHT_TYPES, [op.ADD, op.SILU_GATE])),
+    *(case(gated_experts, CROWDED, *pair) for pair in [(dtypes.Q4_K, dtypes.Q6_K), (dtypes.Q8_0, F16), (BF16, F32)]),
     case(norm_then_matmuls, single_chunks(1, 7, 15), tolerance=0.02),  # A norm's result is not exact in int8.
 ]

@@ -94,6 +94,15 @@ def gated_delta_net(graph: Graph, step: Step) -> Sequence[Step] | None:
     return [step_like(step, GATED_DELTA_NET, bindings, **params)]
 
 
+def gated_experts(graph: Graph, step: Step) -> tuple[Step, Step] | None:
+    """The two products of the experts' SwiGLU that ends in this step: the up projection, and its gate."""
+    if step.kernel is not op.SILU_GATE:
+        return None
+    up, gate = (graph.source(step, port, op.EXPERT_MATMUL) for port in ("x", "other"))
+    alike = up and gate and all(up.bindings[port] == gate.bindings[port] for port in ("x", "routes"))
+    return (up, gate) if up and gate and alike else None
+
+
 def head_slice(graph: Graph, step: Step, port: str, dim: float) -> tuple[str, dict[str, float]]:
     """Where the heads at `port` lie, looking past a slice: a buffer, their period and their offset."""
     if (part := graph.source(step, port, op.SLICE)) and part.params["dim"] == dim:

@@ -52,9 +52,9 @@ def footprint_of(device: Device, plan: Plan, threads: int) -> Footprint:
         from deltaloom.backends.reference.footprint import ReferenceFootprint
 
         return ReferenceFootprint(plan)
-    if plan.conditions.get("experts"):
-        raise DeviceError(f"the {device} back end does not run a mixture of experts; use --device reference")
     if device == "vulkan":
+        if plan.conditions.get("experts"):
+            raise DeviceError("the GPU back end does not run a mixture of experts; use --device cpu")
         from deltaloom.backends.vulkan.device import default_gpu
         from deltaloom.backends.vulkan.footprint import VulkanFootprint
 

@@ -66,7 +66,7 @@ def test_kernels_write_nothing_outside_the_scratch_that_they_ask_for(monkeypatch
         return block[FENCE : FENCE + nbytes]
 
     monkeypatch.setattr(team, "allocate", fenced)
-    users = ("attention", "delta_rule", "gated_delta_net", "norm_then_matmuls", "matmul_then")
+    users = ("attention", "delta_rule", "gated_delta_net", "norm_then_matmuls", "matmul_then", "route", "gated_experts")
     nets = {case.name: case.net() for case in (*SINGLE_KERNELS, *CHAINS) if case.name.startswith(users)}
     nets |= {f"sample-{vocab}": widest_draws(vocab) for vocab in (2, 33, 64, 1001)}
     nets |= {f"slab-{dtype}": full_slab(dtype) for dtype in cases.BLOCK_TYPES}

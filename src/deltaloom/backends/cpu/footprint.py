@@ -41,7 +41,8 @@ class CpuFootprint(Footprint):
         """How a step of the fused plan runs, and its shape variables."""
         variables = plan.variables(step, extent)
         dtype = plan.buffers[step.bindings["y"]].dtype if step.kernel.name == "quantize" else plan.dtype(step)
-        return launch(self.isa, self.threads, step.kernel.name, dtype, variables), variables
+        gate = plan.buffers[name].dtype if (name := step.bindings.get("gate_weight")) else None
+        return launch(self.isa, self.threads, step.kernel.name, dtype, variables, gate), variables
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         """For each thread."""

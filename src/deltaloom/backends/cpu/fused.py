@@ -6,6 +6,7 @@ from functools import cache
 from deltaloom.backends.fusion import sum_of
 from deltaloom.formats.dtypes import F32, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan import kernels as op
+from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.contract import Access, KernelSpec, Port, reads, writes
 from deltaloom.plan.cost import Cost
 
@@ -37,6 +38,25 @@ def matmul(activations: DType = F32) -> KernelSpec:
         writes("y", "rows width"),
     )
     return KernelSpec("matmul", ports, op.MATMUL.operations)
+
+
+@cache
+def expert_matmul(activations: DType = F32, gate_activations: DType = F32) -> KernelSpec:
+    """The plan's, times silu of the same for `gate_x` and `gate_weight`."""
+    _, weight, routes, y = op.EXPERT_MATMUL.ports
+    ports = (
+        reads("x", "tile_rows depth", activations),
+        weight,
+        reads("gate_x", "gate_rows depth", gate_activations, optional=True),
+        replace(weight, name="gate_weight", optional=True),
+        routes,
+        y,
+    )
+
+    def operations(n: Sizes) -> Cost:
+        return sum_of([(op.EXPERT_MATMUL, {})] * (1 + ("gate_rows" in n)), n)
+
+    return KernelSpec("expert_matmul", ports, operations, op.EXPERT_MATMUL.params)
 
 
 def _page_ports(kv: DType, access: Access) -> tuple[Port, ...]:

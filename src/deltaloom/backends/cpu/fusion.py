@@ -1,23 +1,28 @@
 """Rewrites a plan into the kernels of this back end. Fusing changes no bit of any result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from deltaloom.backends.cpu import fused
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.panels import Panels, panels_of
-from deltaloom.backends.fusion import gated_delta_net, head_slice, rotate, step_like
-from deltaloom.formats.dtypes import F32, I32
+from deltaloom.backends.fusion import gated_delta_net, gated_experts, head_slice, rotate, step_like
+from deltaloom.formats.dtypes import F32, I32, DType
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Buffer, Role
+from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.inputs import PAIR, SHORTLIST
 from deltaloom.plan.plan import Plan, Step
 from deltaloom.plan.rewrite import Graph, rewrite
 
+# Each kind of product, from its kernel for floats to that for other inputs.
+_PRODUCTS: dict[KernelSpec, Callable[..., KernelSpec]] = {kind(): kind for kind in (fused.matmul, fused.expert_matmul)}
+_INPUTS = {"weight": "x", "gate_weight": "gate_x"}
+
 
 def fuse(plan: Plan, isa: Isa) -> Plan:
-    for rule in gated_delta_net, rotate, _attention, _listed_matmul, _matmul, partial(_quantize, isa):
+    for rule in gated_delta_net, rotate, _attention, _listed_matmul, _matmul, _experts, partial(_quantize, isa):
         plan = rewrite(plan, rule)
     return plan
 
@@ -67,27 +72,43 @@ def _matmul(graph: Graph, step: Step) -> Sequence[Step] | None:
     return None
 
 
+def _experts(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if step.kernel is op.EXPERT_MATMUL:
+        return [replace(step, kernel=fused.expert_matmul())]
+    if not (products := gated_experts(graph, step)):
+        return None
+    up, gate = products
+    bindings = {**up.bindings, "gate_x": gate.bindings["x"], "gate_weight": gate.bindings["weight"]}
+    return [step_like(step, fused.expert_matmul(), bindings, **up.params)]
+
+
 def _quantize(isa: Isa, graph: Graph, step: Step) -> Sequence[Step] | None:
     """Gives a quantised matrix its int8 input.
 
     The first product of an input makes it in every type that the others take, so that all can share one stage.
     """
-    if step.kernel is not fused.matmul():
+    if step.kernel not in _PRODUCTS:
         return None
     x = graph.buffers[step.bindings["x"]]
-    products = [
-        other for other in graph.readers[x.name] if other.kernel is step.kernel and other.bindings["x"] == x.name
-    ]
-    layouts = {product: panels_of(isa, graph.plan.dtype(product)) for product in products}
-    types = {product: panels.activations for product, panels in layouts.items() if isinstance(panels, Panels)}
+    products = [other for other in graph.readers[x.name] if other.kernel in _PRODUCTS and other.bindings["x"] == x.name]
     source, eps = {"x": x.name}, 0.0
     if (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) and graph.plan.variables(norm)["groups"] == 1:
         source, eps = {"x": norm.bindings["x"], "norm": norm.bindings["weight"]}, norm.params["eps"]
     steps = []
-    for dtype in dict.fromkeys(types.values()) if step is products[0] else ():
-        shape = x.shape[0].aligned(isa.tile_rows), x.shape[1]
-        y = graph.declare(Buffer(f"{x.name}.{dtype}", Role.ACTIVATION, dtype, shape, x.layer))
-        steps.append(replace(step, kernel=fused.quantize(dtype), bindings=source | {"y": y}, params={"eps": eps}))
-    if step in types:
-        step = step_like(step, fused.matmul(types[step]), {**step.bindings, "x": f"{x.name}.{types[step]}"})
+    if step is products[0]:
+        wanted = (dtype for product in products for dtype in _input_types(isa, graph, product).values() if dtype != F32)
+        for dtype in dict.fromkeys(wanted):
+            shape = x.shape[0].aligned(isa.tile_rows), x.shape[1]
+            y = graph.declare(Buffer(f"{x.name}.{dtype}", Role.ACTIVATION, dtype, shape, x.layer))
+            steps.append(replace(step, kernel=fused.quantize(dtype), bindings=source | {"y": y}, params={"eps": eps}))
+    types = _input_types(isa, graph, step)
+    if inputs := {port: f"{x.name}.{dtype}" for port, dtype in types.items() if dtype != F32}:
+        step = replace(step, kernel=_PRODUCTS[step.kernel](*types.values()), bindings={**step.bindings, **inputs})
     return [*steps, step]
+
+
+def _input_types(isa: Isa, graph: Graph, product: Step) -> dict[str, DType]:
+    """By port."""
+    matrices = {x: graph.buffers[product.bindings[port]] for port, x in _INPUTS.items() if port in product.bindings}
+    layouts = {x: panels_of(isa, matrix.dtype) for x, matrix in matrices.items()}
+    return {x: panels.activations if isinstance(panels, Panels) else F32 for x, panels in layouts.items()}

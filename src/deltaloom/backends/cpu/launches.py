@@ -7,7 +7,18 @@ from functools import cache
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Variant
 from deltaloom.backends.cpu.panels import Panels, float_tiling, panels_of
-from deltaloom.backends.cpu.tiling import CHUNK, MOST_HEADS, RUN_TOKENS, SEGMENT, SLAB_PANELS, STRIP, WIDTH
+from deltaloom.backends.cpu.tiling import (
+    CHUNK,
+    EXPERT_COLUMNS,
+    EXPERT_ROWS,
+    MATMUL_WORDS,
+    MOST_HEADS,
+    RUN_TOKENS,
+    SEGMENT,
+    SLAB_PANELS,
+    STRIP,
+    WIDTH,
+)
 from deltaloom.errors import ModelError, PlanError
 from deltaloom.formats.dtypes import WEIGHT_TYPES, DType
 from deltaloom.plan.buffers import Sizes
@@ -34,6 +45,8 @@ _MULTIPLES = {
     "l2_norm": {"dim": WIDTH},
     "rotate": {"dim": WIDTH},
     "attend": {"dim": 32},
+    "expert_matmul": {"width": EXPERT_COLUMNS, "depth": WIDTH},
+    "mix_experts": {"width": EXPERT_COLUMNS},
     "causal_conv": {"channels": WIDTH},
     "delay": {"channels": WIDTH},
     "recall": {"channels": WIDTH},
@@ -49,14 +62,15 @@ class Launch:
     scratch_bytes: int = 0  # For each thread.
     split: int = 2  # A thread claims what is left over `split * threads`, or one item at a time if this is 0.
     extra: Mapping[str, int] = field(default_factory=dict)  # Arguments beyond the step's own.
+    callees: Mapping[str, Variant] = field(default_factory=dict)  # Those that are the addresses of other kernels.
 
 
 def variant(kernel: str, constant: object = None) -> Variant:
     return Variant(f"{__package__}.kernels.{kernel}", constant)
 
 
-def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launch:
-    """`dtype` selects the code, and `n` has the step's shape variables for one batch."""
+def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes, gate: DType | None = None) -> Launch:
+    """`dtype` and any `gate` matrix's select the code, and `n` has the step's shape variables for one batch."""
     for name, multiple in _MULTIPLES.get(kernel, {}).items():
         if n[name] % multiple:
             raise ModelError(
@@ -72,6 +86,12 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes) -> Launc
             streams = isa.streaming.streams
             items, sums = -(-items // streams) * bool(n["rows"]), 4 * streams * isa.tile_rows * isa.panel
             return Launch(variant("matmul.matmul", panels), items, sums, split=1)  # Each claim starts its streams cold.
+        case "expert_matmul":
+            return _expert_matmul(isa, threads, {"": dtype, "gate_": gate or dtype}, n)
+        case "route":
+            return Launch(variant("experts.route"), bool(n["rows"]), 4 * (2 * n["experts"] + WIDTH))
+        case "mix_experts":
+            return Launch(variant("experts.mix_experts"), n["rows"], 4 * n["active"])
         case "quantize":
             return Launch(variant("quantize.quantize", _quantizers(isa)[dtype]), n["rows"], 4 * n["width"])
         case "embed":
@@ -111,6 +131,7 @@ def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Va
             yield variant("matmul.slab_matmul", panels)
     inputs = dict.fromkeys(panels.activations for panels in layouts if isinstance(panels, Panels))
     yield from (variant("quantize.quantize", _quantizers(isa)[dtype]) for dtype in inputs)
+    yield from (variant("experts.route"), variant("experts.expert_matmul", isa), variant("experts.mix_experts"))
     yield variant("attention.store_kv", isa)
     yield from (variant("attention.attend", float_tiling(isa, heads)) for heads in range(1, MOST_HEADS + 1))
     yield from (variant(f"gdn.{kernel}") for kernel in _GDN)
@@ -123,6 +144,22 @@ def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Va
 def _quantizers(isa: Isa) -> dict[DType, Panels]:
     every = (panels_of(isa, dtype) for dtype in WEIGHT_TYPES)
     return {panels.activations: panels for panels in every if isinstance(panels, Panels)}
+
+
+def _expert_matmul(isa: Isa, threads: int, matrices: Mapping[str, DType], n: Sizes) -> Launch:
+    """`matrices` has each one's type, by the prefix of its arguments."""
+    products = {
+        prefix + name: launch(isa, threads, "matmul", dtype, {**n, "rows": rows, "tile_rows": rows})
+        for prefix, dtype in matrices.items()
+        for name, rows in (("few", 1), ("many", EXPERT_ROWS))
+    }
+    inner_bytes = 8 * MATMUL_WORDS + max(product.scratch_bytes for product in products.values())
+    return Launch(
+        variant("experts.expert_matmul", isa),
+        n["routes"] * -(-n["width"] // (isa.panel * isa.streaming.streams)),
+        4 * EXPERT_ROWS * (n["width"] + n["depth"]) + inner_bytes,
+        callees={name: product.variant for name, product in products.items()},
+    )
 
 
 def _attend(isa: Isa, threads: int, n: Sizes) -> Launch:

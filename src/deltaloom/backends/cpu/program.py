@@ -101,6 +101,7 @@ class CpuProgram(HostProgram):
     def _pack(self, step: Step, how: Launch, variables: Sizes) -> tuple[Function, list[int]]:
         """A step's arguments. Only its integers change from one extent to the next, so the rest is packed once."""
         numbers = {**variables, **step.params, **how.extra}
+        numbers |= {name: library.function(self._isa, callee).address for name, callee in how.callees.items()}
         if (key := (step, how.variant.kernel)) not in self._packed:
             function = library.function(self._isa, how.variant)
             ports = dict.fromkeys(parameter.name for parameter in function.parameters if parameter.kind == "view")

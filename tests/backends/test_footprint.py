@@ -24,7 +24,7 @@ from tests.conftest import TINY
 from tests.formats.files import SHARED
 
 MAP_NORESERVE = 0x4000  # Linux's, so that a model larger than the machine can be mapped.
-CONFIGS = [TINY / "config.json", *(path for path in sorted(SHARED.glob("configs/*.json")) if "A3B" not in path.name)]
+CONFIGS = [TINY / "config.json", *sorted(SHARED.glob("configs/*.json"))]
 SIZES = [
     {"slots": 1, "context": 100, "snapshots": 0},
     {"slots": 3, "context": 4096, "quant": "q4", "kv": "q8", "threads": 3},

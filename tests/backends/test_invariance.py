@@ -80,7 +80,11 @@ def seeded_tensors(spec):
             "mlp.router": (moe.experts, hidden),
             "mlp.shared_gate": (1, hidden),
         }
-    shapes = {f"layers.{index}.{name}": shape for index in range(len(spec.layers)) for name, shape in layer.items()}
+    layers = len(spec.layers) + spec.mtp
+    shapes = {f"layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    if spec.mtp:
+        shapes |= {f"layers.{layers - 1}.mtp.{name}norm": (hidden,) for name in ("embedding_", "hidden_", "")}
+        shapes[f"layers.{layers - 1}.mtp.fc"] = hidden, 2 * hidden
     shapes |= dict.fromkeys(["embed_tokens", "lm_head"], (spec.vocab, hidden)) | {"norm": (hidden,)}
     tensors = {"rope_frequencies": Tensor.of("rope", np.geomspace(1, 1e-4, heads.rotary_dim // 2))}
     for index, (name, shape) in enumerate(shapes.items()):

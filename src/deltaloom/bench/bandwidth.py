@@ -32,10 +32,13 @@ class StepReads:
 def step_reads(checkpoint: ModelFiles, length: int, kv: Kv = "f16") -> StepReads:
     """The bytes that decoding one token reads, where it is the last of `length`."""
     plan = build_plan(checkpoint.spec, checkpoint.tensors, full_capacity(length, slots=1), kv)
-    cost = plan.cost(Extent(rows=1, sequences=1, outputs=1, longest=length, attended=length))
-    read_whole = [plan.buffers[name] for step in plan.steps for port, name in step.bound() if not port.touched]
-    weights = sum(buffer.nbytes(plan.sizes) for buffer in read_whole if buffer.role is Role.WEIGHT)
-    return StepReads(cost.memory_read_bytes, weights)
+    extent, weights = Extent(rows=1, sequences=1, outputs=1, longest=length, attended=length), 0
+    for step in plan.steps:
+        for port, name in step.reads:
+            if (buffer := plan.buffers[name]).role is Role.WEIGHT:
+                part = port.touched and port.touched(plan.variables(step, extent))
+                weights += buffer.dtype.size(part[0]) if part else buffer.nbytes(plan.sizes)
+    return StepReads(plan.cost(extent).memory_read_bytes, weights)
 
 
 def _one_stream(part: NDArray[np.float32]) -> None:

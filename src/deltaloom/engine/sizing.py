@@ -33,6 +33,7 @@ SNAPSHOTS_A_SLOT, SPARE_SNAPSHOTS = 4, 28  # The spare ones serve edits, and con
 SNAPSHOT_SHARE = 1 / 3  # Of what is left after the slots and a small context, for default snapshots.
 LEAST_OUTPUTS = 8  # Rows of logits in a step. Each takes 16 bytes for every token of the vocabulary.
 AUTO_DEPTH = 7
+EXPERT_STEP_ROWS = 512  # A step of a prompt reads nearly every expert, for a few of its rows each.
 _LESS_DRAFTING: tuple[EngineOptions, ...] = {"drafter": "lookup"}, {"draft": "off"}
 
 
@@ -126,7 +127,7 @@ def _fit(
 
 
 def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callable[[Capacity], Capacity]]:
-    """How to draft, and what that adds to a capacity."""
+    """How to draft, and what that and any experts add to a capacity."""
     draft, drafter = options.get("draft") or "auto", options.get("drafter") or "auto"
     depth = draft if isinstance(draft, int) else AUTO_DEPTH * (draft == "auto")
     if depth and drafter == "mtp" and not spec.mtp:
@@ -137,7 +138,8 @@ def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callab
         # Deep drafts pay only in a small batch.
         rows = max(capacity.slots + depth, 2 * capacity.slots) if draft == "auto" else capacity.slots * (depth + 1)
         outputs = min(max(capacity.outputs, rows), capacity.rows)
-        return replace(capacity, outputs=outputs, depth=depth, shortlist=shortlist)
+        step_rows = EXPERT_STEP_ROWS if spec.moe else capacity.rows
+        return replace(capacity, rows=step_rows, outputs=outputs, depth=depth, shortlist=shortlist)
 
     return Drafting(adaptive=draft == "auto", lookup=drafter != "mtp"), with_drafts
 

@@ -20,6 +20,11 @@ def compute_bound(rows):
     return rows
 
 
+def with_experts(rows):
+    """The 8 of 256 experts that a row takes are a third of a plain step, and further rows mostly take others."""
+    return memory_bound(rows) + (32 * (1 - (31 / 32) ** rows) - 1) / 3
+
+
 def speedup(step_cost, chances, sequences=1, depth=None):
     """Over plain decode, with a noisy clock on a machine that slows down. `chances` has a draft's, for each step."""
     rng, costs, odds = random.Random(0), Costs(sequences), [Odds(HEAD_CHANCES) for _ in range(sequences)]
@@ -37,10 +42,11 @@ def speedup(step_cost, chances, sequences=1, depth=None):
     return tokens / spent * step_cost(sequences) / sequences
 
 
+@pytest.mark.parametrize("step_cost", [memory_bound, with_experts])
 @pytest.mark.parametrize("chance", [0.4, 0.75, 0.95])
-def test_it_comes_close_to_the_best_fixed_depth(chance):
-    best = max(speedup(memory_bound, [chance] * 2000, depth=depth) for depth in range(1, 8))
-    assert speedup(memory_bound, [chance] * 2000) > 0.93 * best
+def test_it_comes_close_to_the_best_fixed_depth(chance, step_cost):
+    best = max(speedup(step_cost, [chance] * 2000, depth=depth) for depth in range(1, 8))
+    assert speedup(step_cost, [chance] * 2000) > 0.93 * best
 
 
 def test_drafts_that_keep_missing_cost_next_to_nothing():

@@ -25,17 +25,27 @@ REDUNDANT_ON_VULKAN = re.compile(
     r"test_invariance.*(number_of_threads|vulkan-(demo|tiny-hybrid-q8|k-quant-llama-f16)|tiny-hybrid.*(token|edges))"
     r"|whatever_is_accepted\[vulkan-[^28]"
 )
+# Each type takes seconds to compile for each target. These run on this processor and are decoded on the GPU; in
+# portable code and in the GPU's products, a type with levels and one with two mins stand for the rest.
+REDUNDANT_TYPES = re.compile(
+    r"test_kernels.*\[(cpu-emulated.*(Q2_K|IQ4_XS)"
+    r"|(cpu-plain|cpu-emulated|vulkan-(?!embed)).*(Q[45]_1|Q3_K|IQ4_NL|MXFP4|FLAT))"
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--all-vulkan", action="store_true", help="also run the cases that are slow on a software GPU")
+    parser.addoption("--all-types", action="store_true", help="run every tensor type on every back end")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not config.getoption("--all-vulkan"):
-        slow = [item for item in items if "vulkan" in item.name and REDUNDANT_ON_VULKAN.search(item.nodeid)]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if item not in slow]
+    def redundant(item: pytest.Item) -> bool:
+        if "vulkan" in item.name and REDUNDANT_ON_VULKAN.search(item.nodeid):
+            return not config.getoption("--all-vulkan")
+        return bool(REDUNDANT_TYPES.search(item.nodeid)) and not config.getoption("--all-types")
+
+    config.hook.pytest_deselected(items=list(filter(redundant, items)))
+    items[:] = [item for item in items if not redundant(item)]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.step import Carry, Chunk, Draw
-from deltaloom.formats import dtypes
-from deltaloom.formats.dtypes import BF16, F16, F32, FLOAT_TYPES, WEIGHT_TYPES, DType
+from deltaloom.formats.blocks import ENCODERS
+from deltaloom.formats.dtypes import BF16, F16, F32, FLOAT_TYPES, IQ4_XS, Q2_K, Q4_K, Q6_K, Q8_0, WEIGHT_TYPES, DType
 from deltaloom.formats.quantize import quantize
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan import kernels as op
@@ -18,11 +18,10 @@ from deltaloom.plan.builder import State
 from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS, ROWS
 from tests.backends.harness import Batch, Net, fixed, single_chunks
+from tests.formats.blocks import SCALE_BYTES, seeded_blocks, set_units
 
 BLOCK_TYPES = tuple(dtype for dtype in WEIGHT_TYPES if dtype not in FLOAT_TYPES)
-# The bytes of a block that hold its f16 units, where they are not the first two.
-UNIT_BYTES = {dtypes.Q4_K: slice(0, 4), dtypes.Q5_K: slice(0, 4), dtypes.Q6_K: slice(208, 210)}
-SCALE_BYTES = {dtypes.Q4_K: slice(4, 16), dtypes.Q5_K: slice(4, 16), dtypes.Q6_K: slice(192, 208)}
+ENCODED_TYPES = (*FLOAT_TYPES, *ENCODERS)
 VOCAB = 77
 FEW_ROWS = single_chunks(1, 7, 2)
 EVERY_TILE = single_chunks(*range(1, 15), 25, 67)
@@ -96,15 +95,13 @@ def encoded(values: NDArray[np.float32], dtype: DType) -> Tensor:
 
 
 def seeded_matrix(net: Net, dtype: DType, width: int, depth: int) -> Tensor:
+    if dtype not in ENCODED_TYPES:
+        return random_blocks(net, dtype, width, depth)
     return encoded(net.normal(width, depth, scale=depth**-0.5), dtype)
 
 
 def random_blocks(net: Net, dtype: DType, width: int, depth: int) -> Tensor:
-    """Codes and scales that no encoder would choose. Units are finite, of either sign, and some are subnormal."""
-    blocks = net.random.integers(256, size=(width, depth // dtype.block, dtype.block_bytes), dtype=np.uint8)
-    units = blocks[..., UNIT_BYTES.get(dtype, slice(2))].view(np.float16)
-    units[:] = net.normal(*units.shape, scale=2e-4)
-    return stored(dtype, (width, depth), blocks)
+    return stored(dtype, (width, depth), seeded_blocks(net.random, dtype, width, depth))
 
 
 def exact_activations(net: Net, dtype: DType, depth: int) -> NDArray[np.float32]:
@@ -165,7 +162,7 @@ def extreme_matmul(net: Net, dtype: DType) -> None:
     for row, (codes, scales) in zip(blocks, fills, strict=True):
         row[:] = codes
         row[:, SCALE_BYTES.get(dtype, slice(0))] = scales
-        row[:, UNIT_BYTES.get(dtype, slice(2))].view(np.float16)[:] = 1
+        set_units(row, dtype, np.ones)
     signs = [sign * (-1) ** (np.arange(depth) // run) for run in (depth, 1, 2, 16) for sign in (1, -1)]
     x = net.input(np.resize(127 * np.array(signs, np.float32), (net.rows, depth)))
     net(op.MATMUL, "y", x=x, weight=net.weight(stored(dtype, (len(fills), depth), blocks)))
@@ -201,7 +198,7 @@ def mix_experts(net: Net, experts: int, active: int) -> None:
 
 
 def gated_experts(net: Net, *types: DType) -> None:
-    x, (_, routes) = net.input(exact_activations(net, dtypes.Q4_K, 256)), routed(net, 5, 2)
+    x, (_, routes) = net.input(exact_activations(net, Q4_K, 256)), routed(net, 5, 2)
     weights = (net.weight(seeded_matrix(net, dtype, 5 * 96, 256)) for dtype in types)
     up, gate = (net(op.EXPERT_MATMUL, x=x, weight=w, routes=routes, routed=0, width=fixed(96)) for w in weights)
     net(op.SILU_GATE, "y", x=up, other=gate)
@@ -361,9 +358,9 @@ def matmul_then(net: Net, dtype: DType, kernel: KernelSpec) -> None:
     net(kernel, "y", x=net(op.MATMUL, x=x, weight=weight), other=net.input(45))
 
 
-def norm_then_matmuls(net: Net) -> None:
+def norm_then_matmuls(net: Net, *types: DType) -> None:
     x = normed(net, net.input(512), 512)
-    for dtype in WEIGHT_TYPES:
+    for dtype in types or ENCODED_TYPES:
         net(op.MATMUL, f"y.{dtype}", x=x, weight=net.weight(seeded_matrix(net, dtype, 21, 512)))
 
 
@@ -374,13 +371,13 @@ def case(build: Callable[..., object], batches: list[Batch], *arguments: object,
     return Case(name, batches, lambda net: build(net, *arguments), tolerance)
 
 
-MATRICES = [*product(WEIGHT_TYPES, [seeded_matrix]), *product(BLOCK_TYPES, [random_blocks])]
+MATRICES = [*product(ENCODED_TYPES, [seeded_matrix]), *product(BLOCK_TYPES, [random_blocks])]
 GDN_HEADS = [(1, 1, 16, 32, 0), (2, 6, 48, 96, 0), (2, 6, 48, 96, 1), (3, 6, 128, 64, 0), (3, 6, 128, 64, 1)]
 
 SINGLE_KERNELS = [
-    *(case(embed, ragged((0, 1, 400)), dtype, matrix) for dtype, matrix in MATRICES),
+    *(case(embed, ragged((0, 1, 400)), dtype, matrix, tolerance=1e-30) for dtype, matrix in MATRICES),
     *(case(matmul, EVERY_TILE, dtype, matrix, 37, 3 * max(dtype.block, 13)) for dtype, matrix in MATRICES),
-    *(case(matmul, single_chunks(2, 19), dtype, seeded_matrix, 1, dtype.block) for dtype in WEIGHT_TYPES),
+    *(case(matmul, single_chunks(2, 19), dtype, seeded_matrix, 1, dtype.block) for dtype in ENCODED_TYPES),
     # Over two slabs deep, and tall enough for one thread to take several groups of panels at once.
     *(case(matmul, single_chunks(3, 17), dtype, random_blocks, 715, 2304) for dtype in BLOCK_TYPES),
     *(case(matmul, single_chunks(3, 17), dtype, seeded_matrix, 131, 2307) for dtype in FLOAT_TYPES),
@@ -423,7 +420,8 @@ CHAINS = [
     case(gated_delta_net, RECURRENT, 2, 2, 32, 32, 0, 2, tolerance=1e-5),
     *(case(head_rope, FEW_ROWS, *options) for options in [(True, True), (True, False), (False, True)]),
     *(case(gated_attention, PAGED, *pair) for pair in product([True, False], [attention, attention_q8])),
-    *(case(matmul_then, single_chunks(1, 7, 15), *pair) for pair in product(WEIGHT_TYPES, [op.ADD, op.SILU_GATE])),
-    *(case(gated_experts, CROWDED, *pair) for pair in [(dtypes.Q4_K, dtypes.Q6_K), (dtypes.Q8_0, F16), (BF16, F32)]),
+    *(case(matmul_then, single_chunks(1, 7, 15), *pair) for pair in product(ENCODED_TYPES, [op.ADD, op.SILU_GATE])),
+    *(case(gated_experts, CROWDED, *pair) for pair in [(Q4_K, Q6_K), (Q8_0, F16), (BF16, F32)]),
     case(norm_then_matmuls, single_chunks(1, 7, 15), tolerance=0.02),  # A norm's result is not exact in int8.
+    case(norm_then_matmuls, single_chunks(1, 7, 15), Q4_K, Q2_K, IQ4_XS, tolerance=0.02),
 ]

@@ -1,14 +1,27 @@
+import os
+
 import pytest
 
-from tests.backends.harness import BACKENDS, Backend, reference
+from deltaloom.backends.cpu import library
+from deltaloom.backends.program import silent
+from deltaloom.formats.dtypes import WEIGHT_TYPES
+from tests.backends.harness import BACKENDS, ISAS, Backend, reference
+
+
+def _prepared(request: pytest.FixtureRequest) -> Backend:
+    """Compiles at once the types that the chosen tests name, since each compilation starts its own processes."""
+    if isa := ISAS.get(request.param.removeprefix("cpu-")):
+        names = " ".join(item.name for item in request.session.items if request.param in item.name)
+        library.prepare(isa, [dtype for dtype in WEIGHT_TYPES if dtype.name in names], os.cpu_count() or 1, silent)
+    return BACKENDS.get(request.param, reference)
 
 
 @pytest.fixture(scope="session", params=BACKENDS)
 def backend(request: pytest.FixtureRequest) -> Backend:
     """Each back end that is compared with the reference."""
-    return BACKENDS[request.param]
+    return _prepared(request)
 
 
 @pytest.fixture(scope="session", params=["reference", *BACKENDS])
 def any_backend(request: pytest.FixtureRequest) -> Backend:
-    return BACKENDS.get(request.param, reference)
+    return _prepared(request)

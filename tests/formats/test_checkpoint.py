@@ -276,7 +276,7 @@ def test_safetensors_that_would_compute_wrongly_are_refused_by_name(tmp_path, te
         ({}, {"blk.0.attn_q.weight": np.ones((60, 64), np.float32)}, "not whole heads"),
         ({}, {"blk.0.attn_qkv.weight": np.ones((64, 64), np.float32)}, "not 128 rows"),
         ({}, {"rope_freqs.weight": np.ones(5, np.float32)}, "8 positive numbers"),
-        ({}, {"output.weight": (np.ones((4, 110), np.uint8), gguf.GGMLQuantizationType.Q3_K)}, "has type Q3_K"),
+        ({}, {"output.weight": (np.ones((4, 18), np.uint8), gguf.GGMLQuantizationType.Q1_0)}, "Q1_0.*Download"),
     ],
 )
 def test_a_gguf_that_would_compute_wrongly_is_refused_by_name(tmp_path, metadata, tensors, message):

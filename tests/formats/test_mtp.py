@@ -87,8 +87,8 @@ def test_a_model_that_declares_a_head_and_has_none_loads_quietly(tmp_path, caplo
         (open_gguf, {"blk.4.attn_q.bias": TABLE[0]}, "blk.4.attn_q.bias is not supported"),
         (
             open_gguf,
-            {"blk.4.attn_k.weight": (np.zeros((256, 136), np.uint8), gguf.GGMLQuantizationType.IQ4_XS)},
-            "has type IQ4_XS",
+            {"blk.4.attn_k.weight": (np.zeros((256, 36), np.uint8), gguf.GGMLQuantizationType.Q1_0)},
+            "has type Q1_0",
         ),
         (open_folder, {"mtp.fc.weight": None}, "has no mtp.fc"),
         (open_folder, {"mtp.fc.weight": np.zeros((256, 512), np.int8)}, "has type I8"),

@@ -9,13 +9,11 @@ from typing import BinaryIO
 import numpy as np
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.dtypes import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, WEIGHT_TYPES
+from deltaloom.formats.convert import TENSOR_TYPES, runnable
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.stored import WeightFile
 from deltaloom.formats.strings import PREFIX, StringArray, leading_ends
 from deltaloom.formats.tensor import Tensor
-
-TENSOR_TYPES = {0: F32, 1: F16, 2: Q4_0, 6: Q5_0, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K, 30: BF16}
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
@@ -51,9 +49,10 @@ class GgufFile:
         if entry.type_code not in TENSOR_TYPES:
             raise self.metadata.error(
                 f"tensor {name} has type {_type_name(entry.type_code)}, which is not supported. "
-                f"Use a file made of {', '.join(map(str, WEIGHT_TYPES))}, such as a Q4_K_M or Q8_0 one."
+                "Download another quantisation of the model, such as Q4_K_M or Q8_0."
             )
-        return self.file.tensor(name, TENSOR_TYPES[entry.type_code], entry.shape, self.data_offset + entry.offset)
+        offset = self.data_offset + entry.offset
+        return runnable(self.file.tensor(name, TENSOR_TYPES[entry.type_code], entry.shape, offset))
 
 
 def read_gguf(path: Path) -> GgufFile:

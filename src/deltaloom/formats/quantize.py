@@ -1,14 +1,14 @@
 """Quantises float weights as they are read, and chooses a type for each."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.blocks import ENCODERS
+from deltaloom.formats.blocks import ENCODERS, Bytes
 from deltaloom.formats.dtypes import FLOAT_TYPES, Q4_K, Q5_0, Q6_K, Q8_0, DType
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
@@ -29,23 +29,31 @@ def quantize(tensor: Tensor, dtype: DType) -> Tensor:
         raise ModelError(
             f"tensor {tensor.origin} has rows of {width}, which {dtype} blocks of {dtype.block} cannot fill"
         )
-    encode, step = ENCODERS[dtype], max(_CHUNK_ELEMENTS // width, 1)
 
-    def read(start: int, stop: int) -> NDArray[np.uint8]:
-        stored = np.empty((stop - start, dtype.size(width)), np.uint8)
+    def encode(start: int, stop: int) -> Bytes:
+        values = tensor.floats(start, stop)
+        try:
+            with np.errstate(over="raise", invalid="raise"):
+                if not np.isfinite(values).all():
+                    raise FloatingPointError
+                return ENCODERS[dtype](values.reshape(-1, dtype.block))
+        except FloatingPointError as error:
+            raise ModelError(f"tensor {tensor.origin} holds NaN, or values too large for {dtype}") from error
+
+    return recoded(tensor, dtype, encode)
+
+
+def recoded(tensor: Tensor, dtype: DType, encode: Callable[[int, int], Bytes]) -> Tensor:
+    """The tensor in another type, whose blocks `encode` gives for rows [start, stop), a few at a time."""
+    step, row_bytes = max(_CHUNK_ELEMENTS // tensor.shape[-1], 1), dtype.size(tensor.shape[-1])
+
+    def read(start: int, stop: int) -> Bytes:
+        stored = np.empty((stop - start, row_bytes), np.uint8)
         for first in range(start, stop, step):
-            values = tensor.floats(first, min(first + step, stop))
-            try:
-                with np.errstate(over="raise", invalid="raise"):
-                    if not np.isfinite(values).all():
-                        raise FloatingPointError
-                    blocks = encode(values.reshape(-1, dtype.block))
-            except FloatingPointError as error:
-                raise ModelError(f"tensor {tensor.origin} holds NaN, or values too large for {dtype}") from error
-            stored[first - start : first - start + step] = blocks.reshape(len(values), -1)
+            stored[first - start : first - start + step] = encode(first, min(first + step, stop)).reshape(-1, row_bytes)
         return stored
 
-    return Tensor(tensor.origin, dtype, tensor.shape, read)
+    return replace(tensor, dtype=dtype, read=read)
 
 
 def quantize_network(spec: ModelSpec, tensors: Mapping[str, Tensor], quant: Quant) -> dict[str, Tensor]:

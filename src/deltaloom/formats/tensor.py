@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats.dtypes import BF16, F16, F32, I8, I32, DType
+from deltaloom.formats import flat
+from deltaloom.formats.dtypes import BF16, F16, F32, FLAT_TYPES, I8, I32, DType
 
 NUMPY_TYPES: dict[DType, np.dtype[np.generic]] = {
     I8: np.dtype(np.int8),
@@ -15,6 +16,13 @@ NUMPY_TYPES: dict[DType, np.dtype[np.generic]] = {
     F32: np.dtype(np.float32),
     F16: np.dtype(np.float16),
 }
+
+
+def dequantize(dtype: DType, stored: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Rows of ggml's blocks, as rows of weights."""
+    import gguf  # Slow to import, and a type that has kernels needs no decoding.
+
+    return gguf.dequantize(stored, gguf.GGMLQuantizationType[dtype.name])
 
 
 @dataclass(frozen=True)
@@ -51,9 +59,7 @@ class Tensor:
             return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         if self.dtype in NUMPY_TYPES:
             return stored.view(NUMPY_TYPES[self.dtype]).astype(np.float32)
-        import gguf  # Slow to import, and the CPU back end never decodes a quantised matrix.
-
-        return gguf.dequantize(stored, gguf.GGMLQuantizationType[self.dtype.name])
+        return flat.decode(self.dtype, stored) if self.dtype in FLAT_TYPES else dequantize(self.dtype, stored)
 
     def array(self) -> NDArray[np.float32]:
         """The whole tensor, decoded."""

@@ -6,15 +6,16 @@ the order that a product reads it:
 
     scales   [groups, panel], where a block has several groups
     codes    for each span of 32 columns, its bit planes; a plane of p bits is [p, panel] words of four columns
-    mins     [groups / 2, panel, 2], where groups have them
+    mins     [groups / 2, panel, 2], where groups have bytes for them
     units    [panel] for the scales, then [panel] for the mins
 
-A weight is `unit * scale * (code - zero) - min_unit * min`. A record of activations, for one row and block, is:
+A weight is `unit * scale * (code - zero) - min_unit * min`. A type with `LEVELS` stores an index in the code's place,
+and its code is that level plus `zero`. A record of activations, for one row and block, is:
 
     codes    [block] int8
     unit     f32
     starts   [groups] words: where partial sums start, so that the zero point costs nothing
-    sums     [groups] int16, for the mins
+    sums     for the mins: [groups] int16, or an f32 where the block is one group
 """
 
 from dataclasses import dataclass, replace
@@ -30,10 +31,11 @@ SPAN = 32
 
 @dataclass(frozen=True)
 class Coding:
-    bits: int
+    bits: int  # Of the codes that are multiplied.
     zero: int = 0
     group: int = SPAN  # Columns that share a scale.
     mins: bool = False
+    shared: bool = False  # Whether a group's min is the high nibble of its scale's byte.
 
 
 CODINGS = {
@@ -43,6 +45,17 @@ CODINGS = {
     dtypes.Q4_K: Coding(4, mins=True),
     dtypes.Q5_K: Coding(5, mins=True),
     dtypes.Q6_K: Coding(6, zero=32, group=16),
+    dtypes.Q4_1: Coding(4, mins=True),
+    dtypes.Q5_1: Coding(5, mins=True),
+    dtypes.Q2_K: Coding(2, group=16, mins=True, shared=True),
+    dtypes.Q3_K: Coding(3, zero=4, group=16),
+    dtypes.IQ4_NL: Coding(8, zero=128),
+    dtypes.IQ4_XS: Coding(8, zero=128),
+    dtypes.MXFP4: Coding(5, zero=16),
+    dtypes.IQ1_FLAT: Coding(6, zero=32, group=16),
+    dtypes.IQ2_FLAT: Coding(8, zero=128, group=16),
+    dtypes.IQ3_XXS_FLAT: Coding(8, zero=128, group=16),
+    dtypes.IQ3_S_FLAT: Coding(8, zero=128, group=16),
 }
 
 
@@ -92,9 +105,20 @@ class Panels:
         return self.dtype.block // self.coding.group
 
     @property
+    def indexed(self) -> bool:
+        """Whether the planes hold indices of levels."""
+        return self.dtype in dtypes.LEVELS and not self.unpacked
+
+    @property
+    def min_groups(self) -> int:
+        """How many mins a record has room for."""
+        return self.groups if self.coding.mins and self.groups > 1 and (self.unpacked or not self.coding.shared) else 0
+
+    @property
     def planes(self) -> tuple[int, ...]:
         """The widths of the bit planes, lowest bits first."""
-        return (8,) if self.unpacked else tuple(width for width in (8, 4, 2, 1) if self.coding.bits & width)
+        bits = 8 if self.unpacked else dtypes.index_bits(self.dtype) if self.indexed else self.coding.bits
+        return tuple(width for width in (8, 4, 2, 1) if bits & width)
 
     @property
     def span_bytes(self) -> int:
@@ -110,7 +134,7 @@ class Panels:
 
     @property
     def units_at(self) -> int:
-        return self.mins_at + self.coding.mins * self.groups * self.isa.panel * (2 if self.unpacked else 1)
+        return self.mins_at + self.min_groups * self.isa.panel * (2 if self.unpacked else 1)
 
     @property
     def record_bytes(self) -> int:
@@ -133,7 +157,7 @@ class Panels:
         """The type of this matrix's input. Types that agree on it share one quantised copy."""
         coding = self.coding
         name = f"I8(block={self.dtype.block}, group={coding.group}, zero={coding.zero}, sums={coding.mins})"
-        return DType(name, self.dtype.block, self.sums_at + coding.mins * 2 * self.groups)
+        return DType(name, self.dtype.block, self.sums_at + coding.mins * max(2 * self.groups, 4))
 
 
 def panels_of(isa: Isa, dtype: DType) -> Panels | FloatPanels:

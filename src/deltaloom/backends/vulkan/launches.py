@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from deltaloom.backends.vulkan.panels import PANEL, Panels
 from deltaloom.backends.vulkan.tuning import Tile, Tuning
 from deltaloom.errors import DeviceError
-from deltaloom.formats.dtypes import Q4_K, Q5_K
 from deltaloom.plan.inputs import PAGE_TOKENS
 from deltaloom.plan.kernels import KV_BLOCK
 from deltaloom.plan.plan import Plan, Step
@@ -128,8 +127,7 @@ class _Step:
             (name, Panels(self.plan.buffers[self.step.bindings[port]].dtype)) for name, port in ports.items()
         )
         _, first = layouts[0]
-        minimums = any(layout.dtype in (Q4_K, Q5_K) for _, layout in layouts)
-        return {"matrices": layouts, "quantised": first.quantised, "span": first.span, "minimums": minimums}
+        return {"matrices": layouts, "quantised": first.quantised, "span": first.span}
 
     def embed(self) -> Launch:
         settings, depth = self.matrices({"table": "table"}), self.n["width"]

@@ -3,7 +3,7 @@
 A panel interleaves PANEL rows, one for each of as many neighbouring threads. It has a record for each block of columns:
 
     vectors  [vectors, PANEL] of 16 bytes
-    halves   [halves, PANEL] of 2 bytes: what a block has besides, such as its f16 unit
+    halves   [halves, PANEL] of 2 bytes: what a block has besides, such as its f16 unit. An odd byte is padded.
 
 A block of a float matrix is 8 columns. `wgsl/spans.wgsl` reads them all.
 """
@@ -13,9 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats.dtypes import FLOAT_TYPES, Q6_K, DType
+from deltaloom.formats import dtypes
+from deltaloom.formats.dtypes import DType
 
 PANEL = 16
+_UNIT_LAST = (dtypes.Q2_K, dtypes.Q3_K, dtypes.Q6_K, *dtypes.FLAT_TYPES)
+_MINIMUMS = {dtypes.Q4_1: 1, dtypes.Q5_1: 1, dtypes.Q4_K: 1, dtypes.Q5_K: 1, dtypes.Q2_K: 2}
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Panels:
 
     @property
     def quantised(self) -> bool:
-        return self.dtype not in FLOAT_TYPES
+        return self.dtype not in dtypes.FLOAT_TYPES
 
     @property
     def span(self) -> int:
@@ -44,8 +47,18 @@ class Panels:
         return self.dtype.size(self.block) // 16
 
     @property
+    def minimums(self) -> int:
+        """In each span."""
+        return _MINIMUMS.get(self.dtype, 0)
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """What each code stands for, where they are not evenly spaced."""
+        return dtypes.LEVELS.get(self.dtype, ())
+
+    @property
     def record_bytes(self) -> int:
-        return PANEL * self.dtype.size(self.block)
+        return PANEL * (self.dtype.size(self.block) + 1 & -2)
 
     def nbytes(self, rows: int, depth: int) -> int:
         return -(-rows // PANEL) * -(-depth // self.block) * self.record_bytes
@@ -56,10 +69,12 @@ class Panels:
         if any(padding := [-len(stored) % PANEL, -stored.shape[1] % block_bytes]):
             stored = np.pad(stored, [(0, count) for count in padding])
         blocks = stored.reshape(len(stored) // PANEL, PANEL, -1, block_bytes)
-        if self.dtype == Q6_K:  # The one type with its unit last.
+        if self.dtype in _UNIT_LAST:
             vectors, halves = np.split(blocks, [16 * self.vectors], axis=-1)
         else:
             halves, vectors = np.split(blocks, [block_bytes % 16], axis=-1)
+        if block_bytes % 2:
+            halves = halves.astype("<u2")
         parts = [vectors.view("V16"), *([halves.view("V2")] if halves.size else [])]
         return np.concatenate([_lanes_last(part) for part in parts], axis=-1)
 

@@ -18,6 +18,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from deltaloom.backends.vulkan.device import Block, Dispatch, Gpu, Range
 from deltaloom.backends.vulkan.panels import PANEL
 from deltaloom.errors import DeviceError
+from deltaloom.formats.dtypes import FLAT_STEP
 from deltaloom.plan import inputs, kernels
 
 FOLDER = Path(__file__).parent
@@ -26,7 +27,7 @@ FOLDER = Path(__file__).parent
 COUNTS = "rows", "outputs", "sequence_pages", "run"
 
 _TEMPLATES = Environment(loader=FileSystemLoader(FOLDER / "wgsl"), line_statement_prefix="#", undefined=StrictUndefined)
-_CONSTANTS = {"PANEL": PANEL, **vars(inputs), **vars(kernels)}
+_CONSTANTS = {"PANEL": PANEL, "FLAT_STEP": FLAT_STEP, **vars(inputs), **vars(kernels)}
 _BYTES = {"f32": 4, "u32": 4, "vec2f": 8, "vec2u": 8, "vec4f": 16, "vec4u": 16}
 
 

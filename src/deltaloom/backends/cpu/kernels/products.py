@@ -80,7 +80,9 @@ def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -
 def _add_block(tiling: Tiling, sums: Tile, whole: Tile, x: View, record: View) -> Tile:
     panels = tiling.panels
     value = whole.to(F32) * records.units(panels, record)
-    if panels.coding.mins:
+    if panels.coding.mins and panels.groups == 1:
+        value = fma(_column(tiling, x, panels.sums_at, F32), -records.units(panels, record, True), value)
+    elif panels.coding.mins:
         offset = full(0, 1, 1, I32)
         for pair in range(panels.groups // 2):
             group_sums = _column(tiling, x, panels.sums_at + 4 * pair, PAIR)

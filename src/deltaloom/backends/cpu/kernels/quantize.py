@@ -49,8 +49,9 @@ def _write_span(panels: Panels, values: Tile, inverse: Tile, record: View, span:
     store(typed(record, I8), span * SPAN, codes)
     per_span = SPAN // coding.group
     if coding.mins:
+        sums = typed(record + panels.sums_at, I16 if panels.groups > 1 else F32)
         for index, group in enumerate(split(rounded, coding.group)):
-            typed(record + panels.sums_at, I16)[span * per_span + index] = total(group).to(I16)
+            sums[span * per_span + index] = total(group).to(I16)
     if coding.zero:
         element, words = partial_element(isa, coding.bits), codes.bits(U32)
         words = words.pick([lane % words.lanes for lane in range(max(isa.lanes, words.lanes))])

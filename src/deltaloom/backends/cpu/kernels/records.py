@@ -6,7 +6,7 @@ from itertools import pairwise
 from deltaloom.backends.cpu.kernels.ggml import READERS
 from deltaloom.backends.cpu.panels import FloatPanels, Panels
 from deltaloom.backends.cpu.vector.bridge import inline
-from deltaloom.backends.cpu.vector.dot import as_factor, partial_element
+from deltaloom.backends.cpu.vector.dot import as_factor, look_up, partial_element
 from deltaloom.backends.cpu.vector.tiles import full, split
 from deltaloom.backends.cpu.vector.values import (
     BF16,
@@ -52,7 +52,9 @@ def codes(panels: Panels, record: View, span: Index, step: int) -> Tile:
         moved = word >> shift - low if shift >= low else word << low - shift
         fields.append(moved & (2**width - 1 << low) * EACH_BYTE)
         low += width
-    return _merged(fields)
+    if not panels.indexed:
+        return _merged(fields)
+    return look_up(panels.isa, [level + panels.coding.zero for level in dtypes.LEVELS[panels.dtype]], _merged(fields))
 
 
 def factor(panels: Panels, record: View, group: Index) -> Tile:
@@ -61,17 +63,22 @@ def factor(panels: Panels, record: View, group: Index) -> Tile:
     if panels.groups == 1:
         return as_factor(full(1, lanes, 1, I8), partial)
     scales = load(_part(panels, record, 0, partial if panels.unpacked else I8)[group], 0, lanes)
-    return scales if panels.unpacked else as_factor(scales, partial)
+    return scales if panels.unpacked else as_factor(scales & 15 if panels.coding.shared else scales, partial)
 
 
 def min_pairs(panels: Panels, record: View, pair: int) -> Tile:
     """The mins of two neighbouring groups."""
+    if not panels.min_groups:
+        even, odd = (load(_part(panels, record, 0, U8)[2 * pair + at], 0, panels.isa.panel).to(U32) for at in (0, 1))
+        return ((even | odd << 16) >> 4 & 0x000F000F).bits(PAIR)
     mins = load(_part(panels, record, panels.mins_at, PAIR if panels.unpacked else U16)[pair], 0, panels.isa.panel)
     return mins if panels.unpacked else mins.bits(U8).to(I16).bits(PAIR)
 
 
 def units(panels: Panels, record: View, of_mins: bool = False) -> Tile:
-    return load(_part(panels, record, panels.units_at, F32 if panels.unpacked else F16)[of_mins], 0, panels.isa.panel)
+    element = F32 if panels.unpacked else BF16 if panels.dtype == dtypes.MXFP4 else F16
+    stored = load(_part(panels, record, panels.units_at, element)[of_mins], 0, panels.isa.panel)
+    return stored * dtypes.FLAT_STEP if panels.dtype in dtypes.FLAT_TYPES and not panels.unpacked else stored
 
 
 @inline
@@ -86,9 +93,9 @@ def unpack_scales(panels: Panels, record: View, roomy: View) -> None:
     for group in range(panels.groups if panels.groups > 1 else 0):
         scales = factor(panels, record, group)
         store(_part(panels, roomy, 0, scales.element)[group], 0, scales)
-    for pair in range(panels.groups // 2 if panels.coding.mins else 0):
+    for pair in range(panels.roomy.min_groups // 2):
         store(_part(panels, roomy, panels.roomy.mins_at, PAIR)[pair], 0, min_pairs(panels, record, pair))
-    for of_mins in (False, True)[: 1 + panels.coding.mins]:
+    for of_mins in _kinds_of_unit(panels):
         store(_part(panels, roomy, panels.roomy.units_at, F32)[of_mins], 0, units(panels, record, of_mins))
 
 
@@ -101,7 +108,7 @@ def write_lane(panels: Panels | FloatPanels, stored: View, record: View, lane: I
         return
     block = READERS[panels.dtype](stored)
     for span, span_codes in enumerate(block.codes):
-        steps, low = (span_codes ^ (128 if _signed(panels) else 0)).bits(U32), 0
+        steps, low = (span_codes ^ (128 if _signed(panels) and not panels.indexed else 0)).bits(U32), 0
         for width in panels.planes:
             fields = split(steps >> low & (2**width - 1) * EACH_BYTE, width)
             words = _merged([field << index * width for index, field in enumerate(fields)])
@@ -120,17 +127,15 @@ def read_lane(panels: Panels | FloatPanels, record: View, lane: Index, span: Ind
     if isinstance(panels, FloatPanels):
         y[0] = typed(record, FLOAT_ELEMENTS[panels.dtype])[lane]
         return
-    unit = _part(panels, record, panels.units_at, F16)
+    # Reading from `lane` elements further on puts that row in lane 0; the lanes after it are never used.
+    unit, *min_unit = (units(panels, record + 2 * lane, of_mins).pick([0]) for of_mins in _kinds_of_unit(panels))
     for step in range(STEPS):
         group = span * (panels.groups // panels.spans) + 4 * step // panels.coding.group
-        scale = unit[0, lane] * (_part(panels, record, 0, I8)[group, lane] if panels.groups > 1 else 1)
-        # Reading from `lane` words further on puts that row in lane 0; the lanes after it are never used.
+        scale, minimum = _scale_and_min(panels, record, lane, group)
         four = codes(panels, record + 4 * lane, span, step).pick([0]).bits(I8 if _signed(panels) else U8)
-        values = (four.to(I32) - panels.coding.zero).to(F32) * scale
-        if panels.coding.mins:
-            values -= (
-                unit[1, lane] * (record + panels.mins_at)[(group & -2) * panels.isa.panel + 2 * lane + (group & 1)]
-            )
+        values = (four.to(I32) - panels.coding.zero).to(F32) * (unit * scale)
+        if min_unit:
+            values -= min_unit[0] * minimum
         store(y + span * 4 * STEPS, 4 * step, values)
 
 
@@ -145,6 +150,19 @@ def copy_lane(panels: Panels | FloatPanels, source: View, lane: Index, target: V
         element = Element("unsigned", 8 * size)
         for at in range(first, end, size * panels.isa.panel):
             typed(target + at, element)[target_lane] = typed(source + at, element)[lane]
+
+
+def _kinds_of_unit(panels: Panels) -> tuple[bool, ...]:
+    return (False, True)[: 1 + panels.coding.mins]
+
+
+def _scale_and_min(panels: Panels, record: View, lane: Index, group: Index) -> tuple[Index, Index]:
+    if panels.groups == 1:
+        return 1, 1
+    scale = _part(panels, record, 0, I8)[group, lane]
+    if panels.min_groups:
+        return scale, (record + panels.mins_at)[(group & -2) * panels.isa.panel + 2 * lane + (group & 1)]
+    return (scale & 15, scale >> 4 & 15) if panels.coding.shared else (scale, 0)
 
 
 def _signed(panels: Panels) -> bool:

@@ -1,16 +1,16 @@
-"""The int8 dot product, for each instruction set. All are exact, so all give the same integers.
+"""The int8 dot product and table look-up, for each instruction set. All are exact, so all give the same integers.
 
 A 32-bit lane holds four bytes: four columns of one weight row, or of one row of activations. Products gather in a
 partial sum, which is a `PAIR` where the instruction set sums in 16 bits and an `I32` elsewhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from deltaloom.backends.cpu.isa import Isa
-from deltaloom.backends.cpu.vector.tiles import join, split, stack
-from deltaloom.backends.cpu.vector.values import I8, I16, I32, PAIR, U8, Element, Tile, builder, call, spread
+from deltaloom.backends.cpu.vector.tiles import full, join, split, stack, where
+from deltaloom.backends.cpu.vector.values import I8, I16, I32, PAIR, U8, U32, Element, Tile, builder, call, spread
 
 
 def partial_element(isa: Isa, bits: int) -> Element:
@@ -57,6 +57,24 @@ def dot2(isa: Isa, whole: Tile, a: Tile, b: Tile) -> Tile:
         return _pinned(sums + _x86(name, I32, left.bits(I16), right.bits(I16)))
 
     return _each_register(isa, pmaddwd, whole, a, b)
+
+
+def look_up(isa: Isa, table: Sequence[int], indices: Tile) -> Tile:
+    """Replaces each byte of the words by its entry in a table of 8 or 16 bytes."""
+
+    def shuffle(register: Tile) -> Tile:  # Each 16 bytes of a register need their own copy of the table.
+        copies = I8.llvm(4 * isa.lanes)([table[at % len(table)] for at in range(4 * isa.lanes)])
+        name = "avx2.pshuf.b" if isa.lanes == 8 else "avx512.pshuf.b.512"
+        return _x86(name, I8, Tile(I8, 4 * isa.lanes, (copies,)), register.bits(I8)).bits(U32)
+
+    if isa.dot != "plain":
+        return _each_register(isa, shuffle, indices)
+    # Portable IR has no shuffle by a variable, so each bit of the index halves the candidates.
+    index, candidates = indices.bits(U8), [full(entry % 256, 1, 1, U8) for entry in table]
+    for bit in range((len(table) - 1).bit_length()):
+        odd = index & 1 << bit > 0
+        candidates = [where(odd, *reversed(candidates[at : at + 2])) for at in range(0, len(candidates), 2)]
+    return candidates[0].bits(U32)
 
 
 def as_factor(scale: Tile, partial: Element) -> Tile:

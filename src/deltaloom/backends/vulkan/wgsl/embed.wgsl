@@ -14,7 +14,7 @@ fn main(@builtin(global_invocation_id) at: vec3u) {
         let half = index * 2u / SPAN;
         let words = select(span.low, span.high, half == 1u);
         #if quantised
-        let value = span.scale * f32(span.steps[half]) * signed_bytes(words[index / 4u % 4u])[index % 4u] - span.minimum;
+        let value = span.scale * f32(span.steps[half]) * signed_bytes(words[index / 4u % 4u])[index % 4u] - span.minimums[half];
         #else
         let value = words[index % 4u];
         #endif

@@ -90,7 +90,7 @@ fn added(sum: f32, span: Span, piece: Piece) -> f32 {
     #endfor
     #endfor
     let scaled = span.scale * f32(low * span.steps.x + high * span.steps.y);
-    return fma(piece.unit, {{"fma(-span.minimum, piece.sum, scaled)" if minimums else "scaled"}}, sum);
+    return fma(piece.unit, less_minimums(scaled, span, piece.sum, piece.high), sum);
     #else
     var result = sum;
     #for index in range(8)

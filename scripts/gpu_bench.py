@@ -7,7 +7,7 @@
     bandwidth     how fast a shader reads the card's memory
     speed         prefill, decode and 16 streams through the public API, without drafting
     transformers  the same for transformers in bf16, on CUDA if there is any
-    tuning        the time of whole steps under other tunings, and each shader's share of it
+    tuning        the time of whole steps, at a long context too, under other tunings, and each shader's share of it
     cpu           the speed of the CPU back end
 
 With no section it runs them all. One that fails says why, the rest still run, and the exit status is 1.
@@ -38,7 +38,7 @@ from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE, Tile
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.models.decoder import build_plan
-from deltaloom.plan.inputs import Capacity
+from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 
 ROOT = Path(__file__).resolve().parent.parent
 OTHER_TUNINGS = [
@@ -46,6 +46,8 @@ OTHER_TUNINGS = [
     {"slices": 4},
     {"tiles": (Tile(1, 2), Tile(4, 4), Tile(8, 4))},
     {"tiles": (Tile(1, 1), Tile(4, 1), Tile(16, 2))},
+    {"splits": 64},
+    {"sharers": 1},
     {"sampler_threads": 512},
     {"subgroups": False},
 ]
@@ -57,6 +59,7 @@ class Rig:
     folder: Path
     prompt: int
     tokens: int
+    context: int
     oracle: str
 
     @cached_property
@@ -76,7 +79,7 @@ def gpu_seconds(gpu: Gpu, dispatches: list[Dispatch], repeats: int = 3) -> float
 
 
 def suite(rig: Rig) -> None:
-    tests = ["tests/backends", "--ignore=tests/backends/cpu", "-k", "vulkan", "--all-vulkan"]
+    tests = ["tests/backends", "--ignore=tests/backends/cpu", "-k", "vulkan"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *tests], cwd=ROOT, check=True)
 
 
@@ -109,13 +112,16 @@ def transformers(rig: Rig) -> None:
 
 def tuning(rig: Rig) -> None:
     source, rows = open_checkpoint(str(rig.model)), min(rig.prompt, 256)
-    plan = build_plan(source.spec, source.tensors, Capacity(context=256, slots=STREAMS, pages=4 * STREAMS))
+    context = max(rig.context, 256)
+    all_pages = range(max(4 * STREAMS, -(-context // PAGE_TOKENS)))
+    plan = build_plan(source.spec, source.tensors, Capacity(context=context, slots=STREAMS, pages=len(all_pages)))
 
     def batch(sequences: int, tokens: int) -> list[Chunk]:
         pages = (range(4 * slot, 4 * slot + 4) for slot in range(sequences))
         return [Chunk(slot, 256 - tokens, range(tokens), own, [Draw(**SAMPLING)]) for slot, own in enumerate(pages)]
 
     batches = {"1 x 1": batch(1, 1), "4 x 1": batch(4, 1), "16 x 1": batch(STREAMS, 1), f"1 x {rows}": batch(1, rows)}
+    batches[f"1 x 1 at {context}"] = [Chunk(0, context - 1, [0], all_pages, [Draw(**SAMPLING)])]
     print("ms for a step of sequences x rows:", ", ".join(batches))
     for changes in {}, *OTHER_TUNINGS:
         gpu = Gpu(best_adapter(), replace(HARDWARE, eager=False, **changes))
@@ -149,6 +155,7 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="4B")
     parser.add_argument("--prompt", type=int, default=512, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=128, help="tokens to decode")
+    parser.add_argument("--context", type=int, default=32768, help="the long context of the tuning section")
     parser.add_argument("--oracle", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the stand-in for the next run")
     args = parser.parse_args()
@@ -158,7 +165,7 @@ def main() -> None:
     print(default_gpu().identity)
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        rig = Rig(args.size, args.keep or Path(folder), args.prompt, args.tokens, args.oracle)
+        rig = Rig(args.size, args.keep or Path(folder), args.prompt, args.tokens, args.context, args.oracle)
         for name in args.sections or SECTIONS:
             print(f"\n== {name}")
             try:

@@ -19,12 +19,6 @@ from deltaloom.formats.tokenizer import Tokenizer
 
 TINY = Path(__file__).parent / "data" / "tiny-hybrid"
 
-# A software GPU is a hundred times slower than the CPU, so it leaves out what its other cases cover, or what cannot
-# differ on a GPU. `--all-vulkan` runs these too.
-REDUNDANT_ON_VULKAN = re.compile(
-    r"test_invariance.*(number_of_threads|vulkan-(demo|tiny-hybrid-q8|k-quant-llama-f16)|tiny-hybrid.*(token|edges))"
-    r"|whatever_is_accepted\[vulkan-[^28]"
-)
 # Each type takes seconds to compile for each target. These run on this processor and are decoded on the GPU; in
 # portable code and in the GPU's products, a type with levels and one with two mins stand for the rest.
 REDUNDANT_TYPES = re.compile(
@@ -34,14 +28,11 @@ REDUNDANT_TYPES = re.compile(
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--all-vulkan", action="store_true", help="also run the cases that are slow on a software GPU")
     parser.addoption("--all-types", action="store_true", help="run every tensor type on every back end")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     def redundant(item: pytest.Item) -> bool:
-        if "vulkan" in item.name and REDUNDANT_ON_VULKAN.search(item.nodeid):
-            return not config.getoption("--all-vulkan")
         return bool(REDUNDANT_TYPES.search(item.nodeid)) and not config.getoption("--all-types")
 
     config.hook.pytest_deselected(items=list(filter(redundant, items)))

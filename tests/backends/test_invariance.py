@@ -17,10 +17,11 @@ from deltaloom.models.decoder import build_plan
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity, Extent
 from tests.backends.cases import encoded
-from tests.backends.harness import assert_same_bits, fetch, fill, reference
+from tests.backends.harness import BACKENDS, assert_same_bits, fetch, fill, on_vulkan, reference
 from tests.conftest import TINY
 
 LENGTH = 270  # Past the edge of attention's first segment.
+GPU_LENGTH = 78  # There a segment is one page.
 CAPACITY = Capacity(context=320, slots=3, pages=15, rows=320, outputs=320)
 PAGES = range(5)
 
@@ -104,6 +105,7 @@ class Model:
     spec: ModelSpec
     tensors: dict[str, Tensor]
     kv: str
+    length: int = LENGTH
 
     def load(self, backend, threads=2):
         """Its states start as NaN or as the extreme code, as after the worst earlier use."""
@@ -114,7 +116,7 @@ class Model:
         return closing(program)
 
     def prompt(self, seed=0):
-        return np.random.default_rng(seed).integers(self.spec.vocab, size=LENGTH).tolist()
+        return np.random.default_rng(seed).integers(self.spec.vocab, size=self.length).tolist()
 
 
 MODELS = [
@@ -123,18 +125,22 @@ MODELS = [
 ]
 
 
+def length_for(backend):
+    return GPU_LENGTH if backend is on_vulkan else LENGTH
+
+
 @pytest.fixture(scope="module", params=MODELS, ids="-".join)
-def model(request):
+def model(request, backend):
     name, kv = request.param
     if spec := {"k-quant-hybrid": HYBRID, "k-quant-llama": LLAMA, "k-quant-moe": MOE}.get(name):
-        return Model(spec, seeded_tensors(spec), kv)
+        return Model(spec, seeded_tensors(spec), kv, length_for(backend))
     checkpoint = open_checkpoint(TINY if name == "tiny-hybrid" else "demo")
-    return Model(checkpoint.spec, checkpoint.tensors, kv)
+    return Model(checkpoint.spec, checkpoint.tensors, kv, length_for(backend))
 
 
 def chunks(prompt, sizes, slot=0, pages=PAGES):
-    """Chunks of the given sizes and then the rest, with an output for every row."""
-    edges = sorted({0, *accumulate(sizes), len(prompt)})
+    """Chunks of the given sizes, as far as they fit, and then the rest, with an output for every row."""
+    edges = sorted({min(edge, len(prompt)) for edge in (0, *accumulate(sizes), len(prompt))})
     return [Chunk(slot, start, prompt[start:end], pages, [Draw()] * (end - start)) for start, end in pairwise(edges)]
 
 
@@ -160,7 +166,8 @@ def test_a_whole_model_is_close_to_the_reference(model, backend):
 
 
 def test_q8_kv_changes_the_logits_but_little(backend, tiny_checkpoint):
-    f16, q8 = (in_one_chunk(Model(tiny_checkpoint.spec, tiny_checkpoint.tensors, kv), backend) for kv in ("f16", "q8"))
+    model = Model(tiny_checkpoint.spec, tiny_checkpoint.tensors, "f16", length_for(backend))
+    f16, q8 = in_one_chunk(model, backend), in_one_chunk(replace(model, kv="q8"), backend)
     assert 0 < np.linalg.norm(q8 - f16) / np.linalg.norm(f16) < 0.005
 
 
@@ -175,8 +182,8 @@ def test_a_token_costs_the_same_bytes_of_kv_to_keep_and_to_attend_to(any_backend
 
 @pytest.mark.parametrize(
     "sizes",
-    [[1] * LENGTH, [63, 1, 1, 190, 1, 1], [64, 64, 128], range(1, 15), [250, 13]],
-    ids=["token by token", "around edges", "on edges", "every tile", "across a segment's edge"],
+    [[1] * LENGTH, [63, 1, 1, 190, 1, 1], [64, 64, 128], range(1, 15), [58, 13, 179, 13]],
+    ids=["token by token", "around edges", "on edges", "every tile", "across edges"],
 )
 def test_any_split_of_a_prompt_gives_the_same_bits(model, backend, sizes):
     with model.load(backend) as program:
@@ -184,13 +191,14 @@ def test_any_split_of_a_prompt_gives_the_same_bits(model, backend, sizes):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name.startswith("cpu")], indirect=True)
 def test_any_number_of_threads_gives_the_same_bits(model, backend, threads):
     with model.load(backend, threads) as program:
         assert_same_bits(logits(program, chunks(model.prompt(), [])), in_one_chunk(model, backend))
 
 
 def test_rows_without_an_output_change_no_bit_of_the_last(model, backend):
-    first, second = chunks(model.prompt(), [200])
+    first, second = chunks(model.prompt(), [model.length * 3 // 4])
     with model.load(backend) as program:
         last = logits(program, [replace(first, draws=[]), replace(second, draws=[Draw()])])
     assert_same_bits(last, in_one_chunk(model, backend)[-1:])

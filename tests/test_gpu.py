@@ -1,12 +1,13 @@
 """The two public functions, against the reference back end."""
 
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
-import wgpu
-from wgpu.backends import wgpu_native
 
 from deltaloom import RequestError
 from deltaloom.backends.reference import recurrent
+from deltaloom.backends.vulkan.device import Gpu
 from deltaloom.gpu import causal_conv_step, gated_delta_step, to_gpu
 
 STEPS = 1000
@@ -76,13 +77,16 @@ def test_an_array_of_several_pieces_comes_back_whole():
     np.testing.assert_array_equal(to_gpu(values).numpy(), values)
 
 
-@pytest.mark.parametrize(("owner", "method"), [(wgpu.GPUPromise, "sync_wait"), (wgpu_native.GPUBuffer, "read_mapped")])
-def test_an_interrupted_read_does_not_spoil_the_next(owner, method):
+def test_an_interrupted_read_does_not_spoil_the_next():
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    array = to_gpu([1, 2])
+    def fetch(*arguments):
+        patch.setattr(Future, "result", interrupt)
+        return original(*arguments)
+
+    first, second, original = to_gpu([1, 2]), to_gpu([3, 4]), Gpu.fetch
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, method, interrupt)
-        array.numpy()
-    assert array.numpy().tolist() == [1, 2]
+        patch.setattr(Gpu, "fetch", fetch)
+        first.numpy()
+    assert second.numpy().tolist() == [3, 4]

@@ -1,4 +1,4 @@
-"""One GPU: its memory, its queue, and what to do when it fails. Only this file and `shaders` know wgpu."""
+"""One GPU: its memory, its queue, and what to do when it fails. Only it, `lifeline` and `shaders` know wgpu."""
 
 import logging
 import os
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from deltaloom.backends.vulkan import heaps
+from deltaloom.backends.vulkan.lifeline import Lifeline
 from deltaloom.backends.vulkan.tuning import HARDWARE, SOFTWARE, Tuning
 from deltaloom.errors import DeviceError
 
@@ -102,10 +103,10 @@ class Gpu:
         )
         self._lock = threading.RLock()  # For the two staging buffers.
         self._unsent = self._reads = 0
-        self._mappings: set[Any] = set()
         self._failure: str | None = None
         with self.working():
             self.device = adapter.request_device_sync(required_features=["subgroup"] * self.tuning.subgroups)
+        self._lifeline = Lifeline(self.device)
         self._readable, self._bounce = self.readable(STAGING_BYTES), self._buffer(STAGING_BYTES, "COPY_SRC|COPY_DST")
 
     def free_bytes(self) -> int:
@@ -171,8 +172,10 @@ class Gpu:
                     target += done
             self.submit(encoder.finish())
 
-    def record(self, dispatches: Sequence[Dispatch], results: Sequence[Range] = (), readable: Any = None) -> Any:
-        """Commands, good for one submission, that dispatch in order and then copy `results` side by side."""
+    def record(
+        self, dispatches: Sequence[Dispatch], results: Sequence[Range] = (), readable: Any = None, at: int = 0
+    ) -> Any:
+        """Commands, good for one submission, that dispatch in order and then copy `results` side by side from `at`."""
         with self.working():
             encoder = self.device.create_command_encoder()
             if dispatches:
@@ -182,40 +185,38 @@ class Gpu:
                     compute.set_bind_group(0, bindings)
                     compute.dispatch_workgroups(*grid)
                 compute.end()
-            done = 0
             for buffer, offset, size in results:
-                encoder.copy_buffer_to_buffer(buffer, offset, readable, done, size)
-                done += size
+                encoder.copy_buffer_to_buffer(buffer, offset, readable, at, size)
+                at += size
             return encoder.finish()
 
-    def submit(self, commands: Any) -> None:
+    def submit(self, *commands: Any) -> None:
         with self.working():
-            self.device.queue.submit([commands])
+            self._lifeline.call(lambda: self.device.queue.submit(commands))
 
     def fetch(self, readable: Any, nbytes: int) -> NDArray[np.uint8]:
         """Waits for the submitted commands that fill it."""
-        with self.working():
-            mapping = readable.map_async("READ_NOSYNC", 0, nbytes)  # Plain READ would make an empty submission first.
-            self._mappings.add(mapping)  # It owns a callback, which wgpu will call even if the wait is interrupted.
-            mapping.sync_wait()
-            self._mappings.remove(mapping)
+
+        def read() -> NDArray[np.uint8]:
+            readable.map_async("READ_NOSYNC", 0, nbytes).sync_wait()  # Plain READ would make an empty submission first.
             data = np.frombuffer(readable.read_mapped(), np.uint8)
             readable.unmap()
             return data
 
+        with self.working():
+            return self._lifeline.call(read)
+
     def _read_piece(self, piece: Range) -> NDArray[np.uint8]:
         """A new number is copied after it, since a lost device may report success and leave an earlier read's bytes."""
         with self._lock, self.working():
-            # An interrupt may leave the buffer mapped, so it is put back only after a whole read.
-            readable, self._readable = self._readable or self.readable(STAGING_BYTES), None
             self._reads = self._reads % 2**31 + 1
             number = self._reads.to_bytes(4)
             self.device.queue.write_buffer(self._bounce, PASSING_BYTES, number)
-            self.submit(self.record((), [piece, Range(self._bounce, PASSING_BYTES, 4)], readable))
-            data = self.fetch(readable, piece.size + 4)
+            self.submit(self.record((), [piece, Range(self._bounce, PASSING_BYTES, 4)], self._readable))
+            data = self.fetch(self._readable, piece.size + 4)
             if data[piece.size :].tobytes() != number:
                 raise RuntimeError("it did not finish a read")
-            self._readable, self._unsent = readable, 0
+            self._unsent = 0
             return data[: piece.size]
 
     def _buffer(self, size: int, usage: str) -> Any:

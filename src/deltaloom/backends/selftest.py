@@ -91,7 +91,8 @@ def _model_fault(gpu: Gpu) -> str | None:
 
 def _size_fault(gpu: Gpu) -> str | None:
     """What the demo model is too small to show: a deep product in every tile, and draws from a large vocabulary."""
-    random, rows = np.random.default_rng(0), gpu.tuning.tiles[-1].rows
+    *smaller, last = gpu.tuning.tiles
+    random, rows = np.random.default_rng(0), last.rows + 1  # An earlier tile may have as many rows as the last.
     faint = 5e-4 * random.standard_normal((WIDTH, DEPTH), np.float32)  # Their f16 units are subnormal.
     tensors = {"weight": quantize(Tensor.of("weight", faint), Q4_K)}
     amounts = random.uniform([[0.5], [-9.0]], [[2.0], [9.0]], (2, EDITS)).astype(np.float32)
@@ -109,7 +110,8 @@ def _size_fault(gpu: Gpu) -> str | None:
     with closing(ReferenceProgram(plan, tensors)) as reference:
         expected, expected_tokens = results(reference, rows)
     with closing(VulkanProgram(plan, tensors, gpu)) as program:
-        *parts, (whole, tokens) = (results(program, tile.rows) for tile in gpu.tuning.tiles)
+        parts = [results(program, tile.rows) for tile in smaller]
+        whole, tokens = results(program, rows)
     if not _is_near(whole, expected):
         return "its deep products are inaccurate"
     if not all(whole.tobytes().startswith(part.tobytes()) for part, _ in parts):

@@ -168,7 +168,8 @@ class _Step:
             return [store]
         teams, all_heads = kv_heads * _over(heads // kv_heads, 4), self.n["rows"] * heads
         settings = {"splits": splits, "threads": PAGE_TOKENS, "scale": dim**-0.5}
-        attend = self.launch("attend", lambda batch: (batch.rows, teams, batch.splits), **settings)
+        shared = settings | {"sharers": self.tuning.sharers, "threads": PAGE_TOKENS * self.tuning.sharers}
+        attend = self.launch("attend", lambda batch: (batch.rows, teams, batch.splits), **shared)
         merge = self.launch("merge", self.each(_over(heads * dim, PAGE_TOKENS)), **settings)
         floats = {"queries": dim, "partials": splits * dim, "softmax": splits * 2}
         scratch = {name: 4 * all_heads * count for name, count in floats.items()}

@@ -2,7 +2,8 @@
 // logits, which a search finds two bits at a time.
 //
 // A thread has every THREADS-th token, and lists those that are still in the running in its own entries of
-// `candidates`. With top-k the lists are nearly empty, so the vocabulary is passed over just three times.
+// `candidates`. With top-k the lists are nearly empty, so the vocabulary is passed over just three times. With top-p
+// alone, they leave out tokens so light that all of them together cannot reach into the nucleus.
 
 #include "reduce.wgsl"
 #for port in ("logits", "draw_levels")
@@ -97,9 +98,16 @@ fn drawn(thread: Thread, row: u32, own_rank: u32) -> u32 {
     if top_k > 0u {  // The k-th best of the threads' best is no higher than the k-th best of all.
         lowest = floor_for(thread, f32(top_k), false, own_rank);
     }
+    let too_light = select(0.5 * (1.0 - level(row, TOP_P)) / f32(VOCAB), 0.0, top_k > 0u);
+    var left_out = 0.0;
     for (var at = own_first; at < (row + 1u) * VOCAB; at += THREADS) {
         let rank = rank_of(candidates(at).x);
-        if rank >= lowest {
+        if rank < lowest {
+            continue;
+        }
+        if too_light > 0.0 && weight_of(rank) < too_light {
+            left_out += weight_of(rank);
+        } else {
             set_candidates(own_end, vec2u(rank, at - row * VOCAB));
             own_end += THREADS;
         }
@@ -108,7 +116,7 @@ fn drawn(thread: Thread, row: u32, own_rank: u32) -> u32 {
         lowest = floor_for(thread, f32(top_k), false, 0u);
     }
     if level(row, TOP_P) < 1.0 {
-        let mass = reaching(thread, vec4u(lowest), true, 0u).x;
+        let mass = reaching(thread, vec4u(lowest), true, 0u).x + total(thread, vec4f(left_out)).x;
         lowest = max(lowest, floor_for(thread, level(row, TOP_P) * mass, true, 0u));
     }
 

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import typer
 
 from deltaloom import LLM
+from deltaloom.backends.tally import HostTally
 from deltaloom.cli.arguments import Model
 from deltaloom.engine import sizing
 from deltaloom.engine.drafting.shortlist import Shortlist, shortlist_size
@@ -34,11 +35,12 @@ def coverage(model: str, text: str) -> dict[str, list[float]]:
         logits = llm.logits(llm.tokenize(text)[: SPAN * SPANS])
     size = shortlist_size(llm.vocab)
     shortlist, hits = Shortlist(llm.vocab, size), {"shortlist": [], "lowest ids": []}
-    for row in logits:
+    tally = HostTally(logits.__getitem__, llm.vocab, shortlist.learnt_count)
+    for at, row in enumerate(logits):
         token = int(row.argmax())
         hits["shortlist"].append(token in shortlist.tokens)
         hits["lowest ids"].append(token < size)
-        shortlist.learn([token], row[None])
+        shortlist.learn([token], tally, range(at, at + 1))
     return {name: [mean(each[at : at + SPAN]) for at in range(0, len(each), SPAN)] for name, each in hits.items()}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.program import Span
+from deltaloom.backends.tally import HostTally
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import NUMPY_TYPES
 from deltaloom.plan.buffers import Role
@@ -26,6 +27,9 @@ class HostProgram(ABC):
     def drawn(self, outputs: int) -> tuple[list[int], list[float]]:
         tokens, logits = self.view("sampled")[:outputs].tolist(), self.view("logits")
         return tokens, [logits.item(row, token) for row, token in enumerate(tokens)]
+
+    def tally(self, leaders: int) -> HostTally:
+        return HostTally(lambda row: self.view("logits")[row], self.plan.sizes["vocab"], leaders)
 
     def read(self, span: Span) -> NDArray[Any]:
         view = self._checked_view(span.name)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from deltaloom.backends.tally import Tally
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan
 
@@ -41,6 +42,9 @@ class Program(Protocol):
 
     def drawn(self, outputs: int) -> tuple[list[int], list[float]]:
         """The tokens that the last run sampled, and the unedited logit of each."""
+
+    def tally(self, leaders: int) -> Tally:
+        """Starts the one tally of a program that has a shortlist. It marks that many tokens, which is not all."""
 
     def read(self, span: Span) -> NDArray[Any]:
         """A contiguous vector, which may change when the span does."""

@@ -16,16 +16,21 @@ from wgpu.backends import wgpu_native
 from deltaloom import LLM, DeviceError
 from deltaloom.backends import selftest
 from deltaloom.backends.program import Span
-from deltaloom.backends.step import Carry, Chunk, Draw, run_step
+from deltaloom.backends.step import Carry, Chunk, Draw, run_step, write_batch
+from deltaloom.backends.tally import ROUND_ROWS, HostTally
 from deltaloom.backends.vulkan import heaps, shaders
 from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, best_adapter, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE
+from deltaloom.engine import sizing
+from deltaloom.engine.drafting.shortlist import Shortlist
 from deltaloom.engine.sizing import fit
+from deltaloom.engine.stepper import Stepper
 from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.models.decoder import build_plan
+from deltaloom.plan import kernels as op
 from deltaloom.plan.inputs import Capacity
-from tests.backends.harness import assert_same_bits, fetch
+from tests.backends.harness import Net, assert_same_bits, fetch, fill, on_vulkan, single_chunks
 from tests.backends.test_kernels import assert_matches_the_reference
 from tests.conftest import TINY
 
@@ -95,6 +100,58 @@ def test_a_decode_step_is_few_dispatches_one_submission_and_a_few_bytes_back(cal
     for step in decoding[1:]:
         assert 0 < step.pop("dispatches") <= 8 * 4
         assert step == {"submissions": 1, "mapped bytes": 4 + 8 * sequences}
+
+
+@pytest.mark.parametrize("drafting", [{}, {"draft": 3, "drafter": "mtp"}], ids=str)
+def test_with_drafting_the_shortlist_learns_and_no_step_reads_a_row_of_logits(monkeypatch, calls, drafting):
+    read_back, rounds, step, end_round = [], [], Stepper.step, Shortlist._end_round
+
+    def noted(*arguments):
+        calls.clear()
+        step(*arguments)
+        read_back.append(calls["mapped bytes"])
+
+    monkeypatch.setattr(sizing, "shortlist_size", lambda vocab: 64)  # So that it misses.
+    monkeypatch.setattr(Stepper, "step", noted)
+    monkeypatch.setattr(Shortlist, "_end_round", lambda *arguments: rounds.append(end_round(*arguments)))
+    with LLM("demo", device="vulkan", context=128, slots=1, **drafting) as llm:
+        reply = llm.generate("Once upon a time", max_tokens=48, temperature=0.8, top_k=20, seed=0, ignore_eos=True)
+    assert reply.usage.drafted_tokens and rounds
+    assert max(read_back) < 400 < 4 * llm.vocab
+
+
+def test_a_tally_of_a_large_vocabulary_finds_the_hosts_leaders_in_under_4_kb_a_step(calls):
+    vocab, count, rows = 70_001, 9000, ROUND_ROWS // 4
+    net = Net(single_chunks(rows), vocab)
+    net(op.SIGMOID, "logits", x=net.input(vocab))
+    logits, found, expected = np.empty((rows + 1, vocab), np.float32), [], []
+    host = HostTally(logits.__getitem__, vocab, count)
+    with closing(net.load(on_vulkan)) as program:
+        tally = program.tally(count)
+        for step in range(12):
+            logits[:] = 3 + net.normal(*logits.shape)
+            fill(program, "logits", logits)
+            for each, leaders in (host, expected), (tally, found):
+                each.add(range(1, 1 + rows * (step < 8)))
+                leaders.append(each.leaders())
+            calls.clear()
+            program.run(write_batch(program, net.batches[0]))
+            assert calls["submissions"] == 1 and calls["mapped bytes"] < 4000 and not calls["created bytes"]
+    found, expected = ([each for each in leaders if each is not None] for leaders in (found, expected))
+    assert [leaders.sum() for leaders in found] == [count] * 2
+    assert np.count_nonzero(np.not_equal(found, expected)) <= 4  # Rounding may swap the last places.
+
+
+def test_a_tally_fills_the_places_that_tie():
+    net = Net(single_chunks(ROUND_ROWS), 100)
+    net(op.SIGMOID, "logits", x=net.input(100))
+    with closing(net.load(on_vulkan)) as program:
+        tally = program.tally(5)
+        fill(program, "logits", np.arange(100) >= 98)
+        tally.add(range(ROUND_ROWS))
+        assert tally.leaders() is None
+        program.run(write_batch(program, net.batches[0]))
+        assert np.flatnonzero(tally.leaders()).tolist() == [0, 1, 2, 98, 99]
 
 
 def test_a_verify_with_the_mtp_head_keeps_to_eight_dispatches_a_layer_at_a_real_depth(calls, tmp_path):
@@ -174,6 +231,12 @@ def test_another_version_of_the_system_is_another_device(monkeypatch):
 @pytest.mark.parametrize("name", ["rms_norm-3-48", "attention-3-2-96", "gated_delta_net-2-6-48-96-1-4-carried"])
 def test_a_device_without_subgroups_matches_the_reference(name):
     assert_matches_the_reference(on(Gpu(best_adapter(), replace(default_gpu().tuning, subgroups=False))), name)
+
+
+@pytest.mark.parametrize("name", ["attention-3-2-96", "attention_q8-1-4-256", "attention_past_row_0"])
+def test_the_attention_for_real_gpus_matches_the_reference(name):
+    few_splits = replace(HARDWARE, splits=3)  # So that each has several pages.
+    assert_matches_the_reference(on(Gpu(best_adapter(), few_splits)), name)
 
 
 def test_vulkan_tells_the_memory_of_the_card_that_wgpu_chose():

@@ -1,35 +1,42 @@
 import numpy as np
 import pytest
 
+from deltaloom.backends.tally import HostTally
 from deltaloom.engine.drafting.shortlist import Shortlist
 
 VOCAB, SIZE, COMMON = 24_000, 4000, 3000
 
 
-def hit_rate(shortlist, common, rng, tokens):
-    """Feeds it a model whose common tokens have logits a little higher than the rest."""
-    hits = 0
-    for _ in range(tokens):
-        logits = rng.standard_normal((1, VOCAB), np.float32)
-        logits[0, common] += 1.5
-        hits += (token := int(logits.argmax())) in shortlist.tokens
-        shortlist.learn([token], logits)
-    return hits / tokens
+class Model:
+    """Feeds a shortlist. Its common tokens have logits a little higher than the rest."""
+
+    def __init__(self, shortlist, rng):
+        self.shortlist, self.rng, self.logits = shortlist, rng, np.empty((1, VOCAB), np.float32)
+        self.tally = HostTally(self.logits.__getitem__, VOCAB, shortlist.learnt_count)
+
+    def hit_rate(self, common, tokens):
+        hits = 0
+        for _ in range(tokens):
+            self.rng.standard_normal(dtype=np.float32, out=self.logits)
+            self.logits[0, common] += 1.5
+            hits += (token := int(self.logits.argmax())) in self.shortlist.tokens
+            self.shortlist.learn([token], self.tally, range(1))
+        return hits / tokens
 
 
 @pytest.mark.parametrize("where", ["high", "scattered"])
 def test_it_learns_the_common_tokens_wherever_they_lie_and_again_when_the_language_changes(where):
-    rng, shortlist = np.random.default_rng(0), Shortlist(VOCAB, SIZE)
+    model = Model(Shortlist(VOCAB, SIZE), rng := np.random.default_rng(0))
     order = np.arange(VOCAB)[::-1] if where == "high" else rng.permutation(VOCAB)
     for common in order[:COMMON], order[COMMON : 2 * COMMON]:
-        assert hit_rate(shortlist, common, rng, 20) < 0.5
-        hit_rate(shortlist, common, rng, 300)
-        assert hit_rate(shortlist, common, rng, 100) > 0.85
+        assert model.hit_rate(common, 20) < 0.5
+        model.hit_rate(common, 300)
+        assert model.hit_rate(common, 100) > 0.85
 
 
 def test_a_list_that_serves_is_left_alone():
     shortlist = Shortlist(VOCAB, SIZE)
-    assert hit_rate(shortlist, np.arange(COMMON), np.random.default_rng(0), 100) > 0.9
+    assert Model(shortlist, np.random.default_rng(0)).hit_rate(np.arange(COMMON), 100) > 0.9
     assert (shortlist.tokens[:COMMON] == np.arange(COMMON)).all()
 
 

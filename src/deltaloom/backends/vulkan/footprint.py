@@ -19,6 +19,7 @@ from deltaloom.plan.plan import Plan
 TABLE_ALIGNMENT = 256  # The most that a device may ask of a binding's offset.
 LARGE_TABLES = "edit_tokens", "edit_amounts", "masks", "shortlist"  # Sent only as far as a run uses them.
 PIECE_BYTES = 4 << 20  # Of a matrix, as it is loaded.
+LEADERS_PIECE_BYTES = 3584  # Of a tally's bits, in one step. With the tokens, that stays under 4 KB.
 DRIVER_BYTES = 384 << 20  # wgpu, a driver and its shader compiler, as measured with Mesa's software driver.
 ENCODER_BYTES = 5 << 20  # The temporaries of quantising a piece.
 
@@ -73,11 +74,12 @@ class VulkanFootprint(Footprint):
             for launch in (launch for step in plan.steps for launch in launches(plan, step, self.gpu.tuning)):
                 most |= Counter({port: padded(nbytes) for port, nbytes in launch.scratch.items()})
             self._scratch[batch] = most
-        return self._scratch[batch]
+        tally = {"tallied_rows": 8, "token_scores": 4 * sizes["vocab"], "leader_bits": -(-sizes["vocab"] // 8)}
+        return {port: padded(nbytes) for port, nbytes in tally.items() if sizes["shortlist"]} | self._scratch[batch]
 
     def readback_bytes(self, sizes: Sizes) -> int:
-        """The number of the run, then a token and its logit for each output."""
-        return padded(4 + 8 * sizes["outputs"])
+        """The number of the run, a token and its logit for each output, and then any piece for a tally."""
+        return padded(4 + 8 * sizes["outputs"]) + LEADERS_PIECE_BYTES * bool(sizes["shortlist"])
 
     def gpu_allocations(self, sizes: Sizes) -> Counter[str]:
         parts, others = Counter(weights=0, activations=0), {}

@@ -13,6 +13,7 @@ from deltaloom.backends.vulkan.device import Dispatch, Gpu
 from deltaloom.backends.vulkan.footprint import VulkanFootprint
 from deltaloom.backends.vulkan.launches import Batch, launches
 from deltaloom.backends.vulkan.memory import Memory
+from deltaloom.backends.vulkan.tally import VulkanTally
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.inputs import PAGE_TOKENS, TENTATIVE, Extent, Phase
@@ -39,6 +40,7 @@ class VulkanProgram:
         self._kernel, self._tape = cache(self._bind), lru_cache(KEPT_TAPES)(self._dispatches)
         self._ready: dict[tuple[Batch, Phase], Any] = {}  # Commands for the next run of each shape, the oldest first.
         self._results: NDArray[np.uint32] = np.zeros(1, np.uint32)
+        self._tally: VulkanTally | None = None
         self._runs = 0
         self._closed = False
         try:
@@ -64,18 +66,28 @@ class VulkanProgram:
         self._runs = self._runs % 2**31 + 1
         counts = {**self.plan.sizes, **extent.sizes(), "run": self._runs}
         self._memory.send_inputs(counts, shortlist=extent.phase in self._listing)
-        gpu.submit(self._ready.pop(shape, None) or self._record(*shape))
+        dispatches, pieces = self._tally.errands() if self._tally else ([], [])
+        nbytes = 4 + 8 * extent.outputs
+        errands = [gpu.record(dispatches, pieces, self._readable, nbytes)] if dispatches or pieces else []
+        gpu.submit(*errands, self._ready.pop(shape, None) or self._record(*shape))
         self._ready[shape] = self._record(*shape)  # While the GPU works. Steps tend to repeat.
         if len(self._ready) > KEPT_COMMANDS:
             del self._ready[next(iter(self._ready))]
+        fetched = gpu.fetch(self._readable, nbytes + sum(piece.size for piece in pieces))
+        self._results = fetched[:nbytes].view(np.uint32)
         with gpu.working():
-            self._results = gpu.fetch(self._readable, 4 + 8 * extent.outputs).view(np.uint32)
             if self._results[0] != self._runs:  # A lost device may report success, and leave an earlier run's tokens.
                 raise RuntimeError("it did not finish a step")
+        if self._tally:
+            self._tally.receive(fetched[nbytes:])
 
     def drawn(self, outputs: int) -> tuple[list[int], list[float]]:
         tokens, logits = self._results[1:].reshape(2, outputs)
         return tokens.tolist(), logits.view(np.float32).tolist()
+
+    def tally(self, leaders: int) -> VulkanTally:
+        self._tally = VulkanTally(self._gpu, self._memory, self.plan.sizes["vocab"], leaders)
+        return self._tally
 
     def read(self, span: Span) -> NDArray[Any]:
         return self._memory.read(span)

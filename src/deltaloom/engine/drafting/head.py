@@ -14,6 +14,7 @@ class HeadDrafter:
 
     def __init__(self, program: Program, stashes: Stashes) -> None:
         self.shortlist = Shortlist(program.plan.sizes["vocab"], program.plan.sizes["shortlist"])
+        self.tally = program.tally(self.shortlist.learnt_count)
         self._program, self._stashes = program, stashes
 
     def draft(self, depths: Mapping[Job, int], propose: Callable[[Job, int], bool]) -> dict[Job, list[int]]:

@@ -85,8 +85,7 @@ class Speculator:
             history.head.record(count(), history.guessed, outputs.tokens)
             history.lookup.record(history.copy_kinds(), history.copy.tokens, outputs.tokens)
             if self._head:  # One job's logits are as many as a step has time for.
-                rows = range(0 if index else len(outputs.tokens))
-                self._head.shortlist.learn(outputs.tokens, map(outputs.logits_of, rows))
+                self._head.shortlist.learn(outputs.tokens, self._head.tally, range(0) if index else outputs.rows)
 
     def time(self, sequences: int, drafts: int, seconds: float) -> None:
         """Notes how long a step took in which every sequence decoded."""

@@ -143,13 +143,13 @@ def _experts(net: Builder, moe: MoeSpec, x: Buffer, residual: Buffer) -> Buffer:
     """The shared expert and the routed ones take turns, since neighbouring steps that are independent run at once."""
     scores, shared_gate = _linear(net, x, "mlp.router", EXPERTS), _linear(net, x, "mlp.shared_gate", ONE)
     gate, up = (_linear(net, x, f"mlp.{name}_proj", INTERMEDIATE) for name in ("gate", "up"))
+    shared = net(op.SILU_GATE, x=up, other=gate)
     routes = net(op.ROUTE, scores=scores, active=moe.active, width=ONE * (op.PLACE + 1))
 
     def routed_linear(x: Buffer, name: str, width: Dim, *, routed: bool) -> Buffer:
         weight = Weight(f"mlp.experts.{name}_proj", (width * moe.experts, x.shape[-1]))
         return net(op.EXPERT_MATMUL, x=x, weight=weight, routes=routes, routed=int(routed), width=width)
 
-    shared = net(op.SILU_GATE, x=up, other=gate)
     gate, up = (routed_linear(x, name, EXPERT_WIDTH, routed=False) for name in ("gate", "up"))
     y = net(op.SILU_GATE, x=up, other=gate)
     shared, y = _linear(net, shared, "mlp.down_proj", HIDDEN), routed_linear(y, "down", HIDDEN, routed=True)

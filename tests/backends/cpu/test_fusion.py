@@ -10,7 +10,7 @@ FUSED = {
     "gated_delta_net": {"gated_delta_net"},
     "head_rope": {"rotate"},
     "gated_attention": {"store_kv", "attend"},
-    "gated_experts": {"route", "quantize", "expert_matmul"},
+    "gated_experts": {"route", "sort_routes", "quantize", "expert_matmul"},
     "matmul_then": {"quantize", "matmul"},
 }
 

@@ -105,6 +105,14 @@ GATHER_ROWS = KernelSpec(
     lambda _: Cost(),
 )
 
+# The second stage of ROUTE, whose first only chooses.
+SORT_ROUTES = KernelSpec(
+    "sort_routes",
+    (reads("scores", "rows experts"), Port("y", Access.UPDATE, "rows*active 5", (I32,))),
+    lambda _: Cost(),
+    op.ROUTE.params,
+)
+
 # y[:, shortlist] = x, and minus infinity elsewhere
 SPREAD = KernelSpec(
     "spread",

@@ -73,6 +73,8 @@ def _matmul(graph: Graph, step: Step) -> Sequence[Step] | None:
 
 
 def _experts(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if step.kernel is op.ROUTE:
+        return [step, replace(step, kernel=fused.SORT_ROUTES)]
     if step.kernel is op.EXPERT_MATMUL:
         return [replace(step, kernel=fused.expert_matmul())]
     if not (products := gated_experts(graph, step)):

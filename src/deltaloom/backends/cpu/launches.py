@@ -88,8 +88,9 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes, gate: DT
             return Launch(variant("matmul.matmul", panels), items, sums, split=1)  # Each claim starts its streams cold.
         case "expert_matmul":
             return _expert_matmul(isa, threads, {"": dtype, "gate_": gate or dtype}, n)
-        case "route":
-            return Launch(variant("experts.route"), bool(n["rows"]), 4 * (2 * n["experts"] + WIDTH))
+        case "route" | "sort_routes":
+            items = n["rows"] if kernel == "route" else int(n["rows"] > 1)
+            return Launch(variant(f"experts.{kernel}"), items, 4 * (n["experts"] + WIDTH))
         case "mix_experts":
             return Launch(variant("experts.mix_experts"), n["rows"], 4 * n["active"])
         case "quantize":
@@ -131,7 +132,8 @@ def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Va
             yield variant("matmul.slab_matmul", panels)
     inputs = dict.fromkeys(panels.activations for panels in layouts if isinstance(panels, Panels))
     yield from (variant("quantize.quantize", _quantizers(isa)[dtype]) for dtype in inputs)
-    yield from (variant("experts.route"), variant("experts.expert_matmul", isa), variant("experts.mix_experts"))
+    yield variant("experts.expert_matmul", isa)
+    yield from (variant(f"experts.{kernel}") for kernel in ("route", "sort_routes", "mix_experts"))
     yield variant("attention.store_kv", isa)
     yield from (variant("attention.attend", float_tiling(isa, heads)) for heads in range(1, MOST_HEADS + 1))
     yield from (variant(f"gdn.{kernel}") for kernel in _GDN)

@@ -29,19 +29,29 @@ COPY_BYTES = 32  # No row of activations is shorter.
 
 
 @routine
-def route(_: None, scratch: Bytes, scores: Floats2, y: Ints2, rows: int, experts: int, active: int) -> None:
-    """One item, which runs beside the shared expert: it chooses, and then sorts by counting."""
-    counts = typed(scratch, I32)
-    keys = counts + experts
-    for expert in range(experts):
-        counts[expert] = 0
-    for row in range(rows):
+def route(
+    _: None, start: int, stop: int, scratch: Bytes, scores: Floats2, y: Ints2, rows: int, experts: int, active: int
+) -> None:
+    """An item is a row, whose experts go in PLACE for `sort_routes`. A lone row is sorted here, saving a stage."""
+    keys = typed(scratch, I32)
+    for row in range(start, stop):
         for at in range(0, experts, WIDTH):
             store(keys, at, _keys(scores[row], at, experts))
         for choice in range(row * active, row * active + active):
             y[choice, PLACE] = expert = _best(keys, experts)
             keys[expert] = TAKEN
-            counts[expert] += 1
+    if rows == 1:
+        sort_routes(None, scratch, y, rows, experts, active)
+
+
+@routine
+def sort_routes(_: None, scratch: Bytes, y: Ints2, rows: int, experts: int, active: int) -> None:
+    """One item: a counting sort."""
+    counts = typed(scratch, I32)
+    for expert in range(experts):
+        counts[expert] = 0
+    for choice in range(rows * active):
+        counts[y[choice, PLACE]] += 1
     end = 0
     for expert in range(experts):
         first, end = end, end + counts[expert]

@@ -109,7 +109,10 @@ async def visit(http: httpx2.AsyncClient, case: Case, rng: random.Random) -> str
             if response.status_code != 200:
                 await asyncio.sleep(1)
                 return "refused" if response.status_code == 429 else f"status {response.status_code}"
-            return "equal" if read_answer(path, stream, data.decode()) == case.answer else "different"
+            if read_answer(path, stream, data.decode()) == case.answer:
+                return "equal"
+            print(f"{path} should have answered {case.answer}, but its body ends {data[-600:]}", file=sys.stderr)
+            return "different"
     return "left"
 
 

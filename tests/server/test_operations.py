@@ -1,6 +1,7 @@
 """Metrics, the log, keep-alives, clients that leave or stall, the queue's limit, and stopping."""
 
 import asyncio
+import gc
 import json
 import re
 import signal
@@ -13,9 +14,11 @@ import httpx2
 import pytest
 from starlette.testclient import TestClient
 
+from deltaloom.chat.parser import ReplyParser
 from deltaloom.server import answer, service
 from deltaloom.server.app import create_app
 from deltaloom.server.backlog import MOST_CHOICES
+from deltaloom.server.generation import Generation
 from tests.server.running import serving
 from tests.server.talk import CONTEXT, TOOLS, user, words
 from tests.server.test_refusals import HELLO, refusal
@@ -35,10 +38,10 @@ def unread(server, body):
         yield
 
 
-def in_process(llm, body, send, then=()):
+def in_process(llm, body, send, then=(), path="/v1/completions"):
     """One request to the app itself, whose client sends the messages `then` after its body."""
     inbox = [{"type": "http.request", "body": json.dumps(body).encode()}, *then]
-    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
 
     async def receive():
         return inbox.pop(0) if inbox else await asyncio.Future()
@@ -149,6 +152,24 @@ def test_a_client_that_leaves_has_no_more_of_its_choices_prepared(cold, monkeypa
     monkeypatch.setattr(cold, "prepare", prepared)
     in_process(cold, ENDLESS | {"n": 50}, AsyncMock(), then=[{"type": "http.disconnect"}])
     assert prepared.call_count == 1
+
+
+@pytest.mark.parametrize("then", [[], [{"type": "http.disconnect"}]], ids=["stays", "leaves"])
+def test_a_request_leaves_nothing_for_the_garbage_collector(cold, stream, then):
+    async def send(message):
+        pass
+
+    def alive():
+        return {thing for thing in gc.get_objects() if type(thing) in (Generation, ReplyParser)}
+
+    before = alive()
+    gc.disable()
+    try:
+        in_process(cold, {"messages": [user("Hello")], "stream": stream}, send, then, "/v1/chat/completions")
+        cold.generate([1], max_tokens=1)  # The engine's thread has now let go of it too.
+        assert alive() == before
+    finally:
+        gc.enable()
 
 
 def test_logprobs_are_written_off_the_event_loop_and_sent_in_chunks(cold, monkeypatch, stream):

@@ -20,6 +20,8 @@ _CALL_END = re.compile(rf"{CALL_END}|(?<=</function>)(?=\s*{CALL})")  # The next
 _MOST_QUOTED_TAGS = 64
 _MOST_CLOSING_CALLS = 32
 
+_State = Callable[["ReplyParser"], bool]  # A bound method would be a cycle, left for the garbage collector.
+
 
 @dataclass
 class Parts:
@@ -44,7 +46,8 @@ class ReplyParser:
         shaped: unless it opens with a call, all of it is text, whatever whitespace or tags it has.
         """
         self._schemas, self._several, self._verbatim = schemas, several, verbatim
-        self._state: Callable[[], bool] = self._reasoning if thinking else self._shaped if verbatim else self._start
+        answer = ReplyParser._shaped if verbatim else ReplyParser._start
+        self._state: _State = ReplyParser._reasoning if thinking else answer
         self._lead = ANSWER_GAP if thinking else ""  # What the guide puts before a verbatim answer.
         self._held = ""
         self._awaited = ""  # Nothing that is held can be passed on until this comes.
@@ -55,11 +58,11 @@ class ReplyParser:
 
     @property
     def thinking(self) -> bool:
-        return self._state == self._reasoning
+        return self._state is ReplyParser._reasoning
 
     @property
     def done(self) -> bool:
-        return self._state == self._done
+        return self._state is ReplyParser._done
 
     def feed(self, text: str) -> Parts:
         self._held += text
@@ -72,7 +75,7 @@ class ReplyParser:
             if self._trim:
                 self._held = self._held.lstrip()
                 self._trim = not self._held
-            if not self._state():
+            if not self._state(self):
                 return self._parts
 
     def finish(self, text: str = "", *, cut: bool = False) -> Parts:
@@ -83,17 +86,19 @@ class ReplyParser:
     def _start(self) -> bool:
         opening = self._held.lstrip()
         if opening.startswith(THINK):
-            return self._enter(self._reasoning, opening.removeprefix(THINK))
+            return self._enter(ReplyParser._reasoning, opening.removeprefix(THINK))
         if THINK.startswith(opening) and not self._ended:
             return False
-        self._state = self._text
+        self._state = ReplyParser._text
         return True
 
     def _reasoning(self) -> bool:
         reasoning, closed, rest = self._held.partition(THINK_END)
         if closed:
             self._parts.reasoning += reasoning.rstrip()
-            return self._enter(self._shaped if self._verbatim else self._text, rest, trim=not self._verbatim)
+            return self._enter(
+                ReplyParser._shaped if self._verbatim else ReplyParser._text, rest, trim=not self._verbatim
+            )
         if self._ended:
             end = self._take_closing_calls()
         else:  # A call here is a draft if the block closes after it, so it waits.
@@ -114,10 +119,10 @@ class ReplyParser:
     def _shaped(self) -> bool:
         answer = self._held.removeprefix(self._lead)
         if self._schemas and answer.startswith(CALL):
-            return self._enter(self._text, answer)
+            return self._enter(ReplyParser._text, answer)
         if not self._ended and (self._lead.startswith(self._held) or (self._schemas and CALL.startswith(answer))):
             return False
-        return self._enter(self._plain, answer, trim=False)
+        return self._enter(ReplyParser._plain, answer, trim=False)
 
     def _plain(self) -> bool:
         self._say(self._take(len(self._held)))
@@ -129,7 +134,7 @@ class ReplyParser:
         may_call = is_call or (self._schemas and not self._ended)
         self._say(self._take(len(self._held[:start].rstrip() if may_call else self._held)))
         if is_call:
-            self._state = self._call
+            self._state = ReplyParser._call
         return is_call
 
     def _call(self) -> bool:
@@ -144,12 +149,12 @@ class ReplyParser:
             if call := parse_call(body[:end], self._schemas):
                 self._parts.tool_calls.append(call)
                 self._gap = (self._gap or gap) if self._has_text else ""
-                return self._enter(self._text if self._several else self._done, rest[after:])
+                return self._enter(ReplyParser._text if self._several else ReplyParser._done, rest[after:])
         if not (self._ended or too_far):
             self._awaited = _TAG_TAIL
             return False
         self._say(self._take(len(gap) + len(CALL)))
-        self._state = self._text
+        self._state = ReplyParser._text
         return True
 
     def _done(self) -> bool:
@@ -165,7 +170,7 @@ class ReplyParser:
         before, tag, after = held.rpartition(CALL)
         return len(before) if tag and FUNCTION.startswith(after.lstrip()) else partial_start(held, [CALL])
 
-    def _enter(self, state: Callable[[], bool], rest: str, *, trim: bool = True) -> bool:
+    def _enter(self, state: _State, rest: str, *, trim: bool = True) -> bool:
         self._state, self._held, self._trim = state, rest, trim
         return True
 

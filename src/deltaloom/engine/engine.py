@@ -108,8 +108,7 @@ class Engine:
             is_open = True
             while is_open:
                 is_open = self._receive()
-                for job in [job for job in self._jobs.values() if job.request.cancelled]:
-                    self._finish(job, job.outcome())
+                self._end_cancelled()
                 if is_open and self._jobs:
                     self._step()
         except DeviceError as error:  # No state on it can be trusted any more.
@@ -135,6 +134,10 @@ class Engine:
         if job:
             self._jobs[job.lane] = job
             self._scheduler.add(job.lane)
+
+    def _end_cancelled(self) -> None:
+        for job in [job for job in self._jobs.values() if job.request.cancelled]:
+            self._finish(job, job.outcome())
 
     def _step(self) -> None:
         shares = {self._jobs[share.lane]: share for share in self._scheduler.schedule()}

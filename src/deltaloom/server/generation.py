@@ -108,5 +108,5 @@ class Generation:
             if nbytes:
                 self._hold.take(nbytes)
         except ApiError as error:
-            self.fail(error)
+            self.fail(error.with_traceback(None))  # Its frames hold `self`, which is about to hold it.
             self._hold.release()  # At once, or all other growing requests would fail in this same step.

@@ -14,6 +14,10 @@ from deltaloom.errors import OptionError
 
 IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never send on one that is closing.
 
+# Requests leave no cycles, so the garbage collector need not run as they come and go. At Python's own threshold it
+# walks every waiting request, and with 200 of them stops all streams for 20 to 70 ms every two seconds.
+YOUNG_OBJECTS = 20_000
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Takes the address, and refuses connections until it is served."""
@@ -46,7 +50,7 @@ def serve_until_stopped(app: ASGIApp, listener: socket.socket, drain_seconds: in
     """On SIGTERM or Ctrl-C, takes no new request, gives those in flight `drain_seconds`, and returns."""
     config = uvicorn.Config(
         app,
-        loop="asyncio",
+        loop="auto",
         http="h11",
         ws="none",
         log_config=None,
@@ -61,6 +65,7 @@ def serve_until_stopped(app: ASGIApp, listener: socket.socket, drain_seconds: in
         signal.signal(number, server.handle_exit)
     sys.setswitchinterval(0.0005)  # While a long prompt is tokenised, each step and each write waits this for the GIL.
     gc.freeze()  # A full collection would walk every imported object, and hold up a step for tens of milliseconds.
+    gc.set_threshold(YOUNG_OBJECTS)
     listener.listen(config.backlog)
     ready()
     server.run([listener])

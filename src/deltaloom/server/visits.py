@@ -51,11 +51,12 @@ class Visits:
 
         try:
             await self.app(scope, receive, noting)
-        except ClientDisconnect:
-            visit.status = CLIENT_LEFT
         except (Exception, CancelledError) as error:  # The latter, when the time to drain is up.
-            failure = explain(error) if isinstance(error, Exception) else ApiError(503, "the server is stopping")
             clear_frames(error.__traceback__)  # They hold the body, in a cycle that might not be collected for long.
+            if isinstance(error, ClientDisconnect):
+                visit.status = CLIENT_LEFT
+                return
+            failure = explain(error) if isinstance(error, Exception) else ApiError(503, "the server is stopping")
             begun = visit.status is not None
             visit.status = failure.status
             if not begun:

@@ -9,6 +9,7 @@ import pytest
 
 from deltaloom.backends.load import load_program
 from deltaloom.backends.step import Chunk, Draw, run_step, write_shortlist
+from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.drafting.shortlist import Shortlist
 from deltaloom.engine.store import Place, StateStore
 from deltaloom.formats.checkpoint import open_checkpoint
@@ -40,7 +41,7 @@ class Rig:
 
     def state(self, lane, position, slot=None):
         place = Place(lane if slot is None else slot, (2 * lane, 2 * lane + 1), position)
-        return b"".join(self.store.read(place, self.store.ports))
+        return Checkpoint.capture(self.store, place, TEXT[:position], "").data
 
     def guess(self, lane, position):
         chunk = self.chunk(lane, position, TEXT[position : position + 1], carry=self.store.stashes[lane])

@@ -43,8 +43,9 @@ class Checkpoint:
 
     @classmethod
     def capture(cls, store: StateStore, place: Place, token_ids: Sequence[int], fingerprint: str) -> Self:
-        """Copies the state at `place`, which `token_ids` led to."""
+        """Copies the state at `place`, which `token_ids` led to. Only the engine's thread may do so."""
         place.require_length(len(token_ids))
+        store.stashes.flush([place.slot])
         data = io.BytesIO()  # Unlike a join, it never holds the data twice.
         data.writelines(store.read(place, store.ports))
         return cls(tuple(map(int, token_ids)), fingerprint, store.ports, data.getvalue())

@@ -3,7 +3,6 @@
 A pending row is accepted, but not yet in the stored state. `plan.kernels` says what a step does with it.
 """
 
-import threading
 from collections.abc import Iterable
 
 from deltaloom.backends.program import Program
@@ -14,7 +13,6 @@ class Stashes:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._held: dict[int, Carry] = {}
-        self._owner: int | None = None
 
     def __getitem__(self, slot: int) -> Carry:
         """Where the slot's pending rows are."""
@@ -24,7 +22,7 @@ class Stashes:
         """For the slot's next step. A verify stores the pending rows only when its own would not fit after them."""
         if not tentative_rows:
             return self[slot]._replace(write_back=slot in self._held)
-        sizes, self._owner = self._program.plan.sizes, threading.get_ident()
+        sizes = self._program.plan.sizes
         if slot not in self._held:
             self._held[slot] = Carry(min(set(range(sizes["stashes"])) - {held.stash for held in self._held.values()}))
         full = self[slot].pending + tentative_rows > sizes["stash_rows"]
@@ -42,11 +40,8 @@ class Stashes:
         self._held.pop(slot, None)
 
     def flush(self, slots: Iterable[int]) -> None:
-        """Stores the pending rows of all these slots, in one step.
-
-        Only the thread that runs steps does so. Others read snapshots, which have no pending rows while they live.
-        """
-        if self._owner == threading.get_ident() and (held := [slot for slot in slots if slot in self._held]):
+        """Stores the pending rows of all these slots, in one step."""
+        if held := [slot for slot in slots if slot in self._held]:
             run_step(self._program, [Chunk(slot, 0, (), (), carry=self.carry(slot, 0)) for slot in held])
             for slot in held:
                 self.discard(slot)

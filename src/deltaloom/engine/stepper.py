@@ -20,16 +20,15 @@ class Stepper:
         self, program: Program, capacity: Capacity, lanes: Lanes, stashes: Stashes, drafting: Drafting
     ) -> None:
         self._program, self._capacity, self._lanes, self._stashes = program, capacity, lanes, stashes
-        self._adaptive = drafting.adaptive
         self._speculator = Speculator(drafting, HeadDrafter(program, stashes) if capacity.shortlist else None)
 
     def step(self, shares: Mapping[Job, Share]) -> None:
         """Afterwards, the jobs that have ended have a `reason` or an `error`."""
         with _failing(*shares):  # These sequences' states would be unknown. The others can go on.
-            full = self._adaptive and any(share.rows > 1 for share in shares.values())  # A prompt has all spare time.
-            rooms = {job: room for job in shares if not full and (room := self._room(job))}
+            spare = self._spare_rows(shares) if self._speculator.has_time(shares.values()) else 0
+            rooms = {job: room for job in shares if spare and (room := self._room(job))}
             if rooms:
-                self._speculator.draft(rooms, self._spare_rows(shares), _propose)
+                self._speculator.draft(rooms, spare, _propose)
             batch = {}
             for job in (job for job in shares if not job.error):
                 with _failing(job):

@@ -33,11 +33,11 @@ class Place:
 
 
 class StateStore:
-    """Any thread may use it, on slots and pages that no step is writing.
+    """Any thread may read and write slots and pages that no step is using. Only the engine's thread may copy.
 
     A port's valid data is its boundary value, or the rows of its prefix before the place's length. A paged boundary
-    value is the row of the last token. Reading or copying a running slot, which only the engine's thread may do,
-    flushes its pending rows first.
+    value is the row of the last token. A running slot may have pending rows: `copy_slot` flushes them first, and
+    `read` leaves that to its caller. A snapshot has none.
     """
 
     def __init__(self, program: Program, plan: Plan) -> None:
@@ -108,7 +108,6 @@ class StateStore:
 
     def _pieces(self, place: Place, ports: Iterable[StatePort], start: int) -> Iterator[tuple[Span, DType]]:
         self.check(place)
-        self.stashes.flush([place.slot])
         for port in ports:
             most = PIECE_BYTES // port.dtype.block_bytes
             for run in _runs(port, place, start):

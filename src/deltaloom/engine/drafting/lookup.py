@@ -17,7 +17,7 @@ class Copy:
 
 def look_up(sequence: Tokens, count: int) -> Copy | None:
     """`count` tokens from after the longest match, and the latest of those. A scan needs no index, and no memory."""
-    tokens = np.frombuffer(sequence, np.int32)
+    tokens = np.frombuffer(sequence.tobytes(), np.int32)  # A view that a profiler kept would stop the array growing.
     ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
     if not len(ends):
         return None

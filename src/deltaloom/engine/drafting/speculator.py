@@ -1,7 +1,7 @@
 """Chooses each sequence's drafter and depth, for the most tokens a second."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
@@ -14,6 +14,7 @@ from deltaloom.engine.drafting.head import HeadDrafter
 from deltaloom.engine.drafting.lookup import Copy, look_up
 from deltaloom.engine.drafting.odds import COPY_CHANCES, HEAD_CHANCES, Odds
 from deltaloom.engine.job import Job
+from deltaloom.engine.scheduler import Share
 
 WORTHWHILE = 1.03  # A smaller gain is within the noise of the costs.
 RAGGEDNESS = 0.015  # More, for each further sequence: a few that run ahead leave the last steps of a batch half empty.
@@ -58,6 +59,10 @@ class Speculator:
         self._costs = cache(Costs)
         self._pass_seconds: float | None = None
 
+    def has_time(self, shares: Iterable[Share]) -> bool:
+        """Whether a step should draft at all. A prompt has a better use for whatever time is spare."""
+        return not self._drafting.adaptive or all(share.rows == 1 for share in shares)
+
     def draft(self, rooms: Mapping[Job, int], spare_rows: int, propose: Callable[[Job, int], bool]) -> None:
         """`rooms` has each decoding job's most drafts, and `spare_rows` that of all. `propose` may refuse a draft."""
         offers = [self._offer(job, room) for job, room in rooms.items()]
@@ -98,6 +103,7 @@ class Speculator:
             if self._head:
                 self._head.shortlist.notice(job.lane.tokens)
         history = self._histories[job]
+        # Also in a batch that has not drafted for long: this is how it learns that copies have begun to pay.
         history.copy = (self._drafting.lookup and look_up(job.lane.tokens, room)) or Copy(0, [])
         history.guessed = []
         copied = Offer(history.lookup.prospects(history.copy_kinds()), from_head=False)

@@ -94,10 +94,10 @@ def write_llama_gguf(path: Path, metadata: Changes = None, tensors: Changes = No
     return write_gguf(path, changed(LLAMA_METADATA, metadata), changed(weights, tensors))
 
 
-def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Any]) -> Path:
+def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Any], **options: Any) -> Path:
     """A tensor is an array, or a pair of its stored bytes and their type."""
     metadata = dict(metadata)
-    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"))
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"), **options)
     if alignment := metadata.pop("general.alignment", None):
         writer.add_custom_alignment(alignment)
     for key, value in metadata.items():
@@ -110,6 +110,12 @@ def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, An
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_parts(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Any], count: int) -> list[Path]:
+    """A model split into `count` files beside `path`, by the `gguf` package."""
+    write_gguf(path, metadata, tensors, split_max_tensors=-(-len(tensors) // count))
+    return sorted(path.parent.glob(f"{path.stem}-*-of-{count:05}.gguf"))
 
 
 def read_whole_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -5,7 +5,10 @@ import json
 import os
 import random
 import struct
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +16,12 @@ import pytest
 from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.gguf_file import read_gguf
+from deltaloom.formats.headers import read_headers
 from deltaloom.formats.strings import StringArray, StringIndex
+from deltaloom.models.decoder import build_plan
+from deltaloom.plan.inputs import Capacity
 from tests.formats.files import TINY, copy_tiny, write_gguf, write_llama_folder, write_llama_gguf
+from tests.models import seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -158,6 +165,51 @@ def test_a_scrambled_json_file(tmp_path, name):
         path.write_text(json.dumps(scrambled(document, rng)))
         outcomes.add(loads(folder, weights=False, tokenizer=name != "config.json"))
     assert outcomes == {True, False}
+
+
+def plans(path):
+    try:
+        _, spec, tensors = read_headers(str(path), None, None)
+        build_plan(spec, tensors, Capacity(context=64, slots=1, pages=1, depth=1, shortlist=64))
+    except ModelError:
+        return False
+    return True
+
+
+def plan_scrambled_models(folder, rounds):
+    """Damages the settings of each architecture, in a folder, a bare config and a GGUF header."""
+    rng, outcomes = random.Random(0), set()
+    for model, config in seeded.CONFIGS.items():
+        path = seeded.write_converted(seeded.write_folder(folder, model) / "m.gguf", model)
+        original = path.read_bytes()[: read_gguf(path).data_offset]
+        # A setting's type and value follow its key, and a tensor's sizes follow its name.
+        ends = [original.index(key.encode()) + len(key) for key in seeded.recorded(model)["metadata"]]
+        ends += [original.index(string(name.encode())) + 8 + len(name) for name in read_gguf(path).entries]
+        for _ in range(rounds):
+            (folder / "config.json").write_text(json.dumps(scrambled(config, rng)))
+            at, damage = rng.choice(ends) + rng.choice([0, 4, 4, 4, 12]), rng.choice(ODD_NUMBERS) % (1 << 32)
+            with path.open("r+b") as file:
+                file.write(original[:at] + damage.to_bytes(4, "little") + original[at + 4 :])
+            outcomes |= {(kind, plans(each)) for kind, each in enumerate([folder, folder / "config.json", path])}
+    assert len(outcomes) == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_scrambled_settings_of_every_architecture_are_planned_or_refused_within_a_gigabyte(tmp_path):
+    script = f"""
+import pathlib, resource
+resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+from tests.formats.test_corrupt import plan_scrambled_models
+plan_scrambled_models(pathlib.Path({str(tmp_path)!r}), 40)
+"""
+    settings = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # Each thread reserves address space.
+    subprocess.run([sys.executable, "-c", script], check=True, env=settings, cwd=Path(__file__).parents[2])
+
+
+def test_a_huge_config_is_refused_unread(tmp_path):
+    os.truncate(write_llama_folder(tmp_path) / "config.json", 1 << 23)
+    with pytest.raises(ModelError, match="a config should have at most"):
+        open_checkpoint(tmp_path)
 
 
 def test_a_scrambled_safetensors_header(tmp_path):

@@ -8,14 +8,18 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, try_to_load_from_cache
 
 from deltaloom.errors import ModelError
 from deltaloom.formats import hub as hub_module
+from deltaloom.formats import hub_headers
 from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.formats.headers import read_headers
 from deltaloom.formats.locate import locate
-from tests.formats.files import write_llama_folder, write_llama_gguf, write_split_demo
+from deltaloom.report.plan import report_plan
+from tests.formats.files import read_whole_gguf, write_llama_folder, write_llama_gguf, write_parts, write_split_demo
 
 
 class Hub(ThreadingHTTPServer):
@@ -28,6 +32,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = 0
         self.downloads = []  # The name and first byte of each.
         self.cut_at = None  # No byte from here on is sent.
+        self.ranges = True  # Whether it heeds a request for part of a file.
         self.refusal = None  # A status and headers, for every request.
 
 
@@ -54,12 +59,14 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(listing).encode())
         elif name in hub.files:
             content = hub.files[name]
-            start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+            span = self.headers.get("Range") if hub.ranges else None
+            first, last = (span or "0-").removeprefix("bytes=").split("-")
+            start, stop = int(first), int(last or len(content) - 1) + 1
             etag = hashlib.sha256(name.encode() + content).hexdigest()
-            headers = {"ETag": f'"{etag}"', "X-Repo-Commit": hub.commit, "Content-Length": len(content) - start}
+            headers = {"ETag": f'"{etag}"', "X-Repo-Commit": hub.commit, "Content-Length": stop - start}
             if self.command == "GET":
                 hub.downloads.append((name, start))
-            self.answer(206 if start else 200, content[start : hub.cut_at], headers)
+            self.answer(206 if span else 200, content[:stop][start : hub.cut_at], headers)
         else:
             self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
 
@@ -128,6 +135,21 @@ def test_a_tag_picks_one_gguf_file(hub, gguf_bytes, name, chosen):
 
 
 @pytest.fixture
+def part_files(tmp_path):
+    content = read_whole_gguf(write_llama_gguf(tmp_path / "m.gguf", tensors={"rope_freqs.weight": np.ones(8, "f")}))
+    return {f"Q8_0/{path.name}": path.read_bytes() for path in write_parts(tmp_path / "m-Q8_0.gguf", *content, 3)}
+
+
+def test_every_part_of_a_split_model_is_fetched_even_after_an_interruption(hub, part_files):
+    hub.files = part_files
+    hf_hub_download("o/r", min(part_files))
+    assert len(open_checkpoint("o/r:Q8_0").tensors) == 13
+    hub.requests = 0
+    open_checkpoint("o/r")
+    assert ([name for name, _ in hub.downloads], hub.requests) == (list(part_files), 0)
+
+
+@pytest.fixture
 def split_files(tmp_path):
     write_split_demo(trunk := tmp_path / "trunk.gguf", sidecar := tmp_path / "sidecar.gguf")
     return {"m-Q8_0.gguf": trunk.read_bytes(), "MTP/mtp-m-Q4_0.gguf": sidecar.read_bytes()}
@@ -139,6 +161,33 @@ def test_a_models_sidecar_is_fetched_with_it_and_then_needs_no_hub(hub, split_fi
     hub.requests = 0
     assert open_checkpoint("o/r").spec.mtp
     assert ([name for name, _ in hub.downloads], hub.requests) == (list(split_files), 0)
+
+
+@pytest.mark.parametrize("files", ["folder_files", "part_files", "split_files"])
+def test_planning_fetches_only_the_config_or_headers_and_agrees_with_the_download(hub, request, monkeypatch, files):
+    monkeypatch.setattr(hub_headers, "BLOCK_BYTES", 8192)
+    hub.files = request.getfixturevalue(files)
+    if config := hub.files.get("config.json"):
+        hub.files["config.json"] = json.dumps(json.loads(config) | {"dtype": "float32"}).encode()
+
+    def summary():
+        name, spec, tensors = read_headers("o/r", None, None)
+        return name, spec, {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
+
+    remote = summary()
+    assert 8192 * len(hub.downloads) < sum(map(len, hub.files.values())) / 4
+    assert report_plan("o/r", {"device": "reference"}).model == "o/r"
+    assert hub_module.find_cached("o/r", None) is None
+    open_checkpoint("o/r")
+    hub.requests = 0
+    assert (summary(), hub.requests) == (remote, 0)
+
+
+def test_planning_does_not_take_a_whole_file_for_a_part_of_it(hub, gguf_bytes, monkeypatch):
+    monkeypatch.setattr(hub_headers, "BLOCK_BYTES", 8192)
+    hub.files, hub.ranges, hub.cut_at = {"m.gguf": gguf_bytes}, False, 100
+    with pytest.raises(ModelError, match=r"Run `hf download o/r m\.gguf` first"):
+        report_plan("o/r", {})
 
 
 def test_no_sidecar_is_fetched_for_a_model_with_its_own_head(hub, split_files):

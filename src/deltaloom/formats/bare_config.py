@@ -9,7 +9,7 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.architectures import Stored
 from deltaloom.formats.dtypes import BF16, F16, F32, Q8_0, DType
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.hf_config import read_config
+from deltaloom.formats.hf_config import MOST_CONFIG_BYTES, load_config, read_config
 from deltaloom.formats.quantize import quantize_network
 from deltaloom.formats.shapes import layer_shapes, mtp_shapes, outer_shapes
 from deltaloom.formats.spec import ModelSpec
@@ -18,20 +18,21 @@ from deltaloom.options import Quant
 
 _DTYPES = {"bfloat16": BF16, "float16": F16, "float32": F32}
 _FP8_MATRICES = ("_proj", "in_proj_qkv", "in_proj_z")  # Those that Qwen's own FP8 checkpoints convert.
-_MOST_BYTES = 1 << 20  # A real config takes a few thousand.
 
 
 def is_config(path: Path) -> bool:
     """Whether this is a small file that starts as a JSON object does, whatever its name."""
     try:
-        return path.is_file() and path.stat().st_size <= _MOST_BYTES and path.read_bytes().lstrip().startswith(b"{")
+        return (
+            path.is_file() and path.stat().st_size <= MOST_CONFIG_BYTES and path.read_bytes().lstrip().startswith(b"{")
+        )
     except OSError:
         return False
 
 
 def read_bare_config(path: Path, quant: Quant | None = None) -> tuple[ModelSpec, dict[str, Tensor]]:
     """The tensors are canonical and read as zeros. Matrices have the config's dtype, unless `quant` is given."""
-    outer = Fields.load(path)
+    outer = load_config(path)
     config = read_config(outer)
     spec, architecture = config.spec, config.architecture
     dtype = _dtype(config.text, outer)

@@ -1,6 +1,5 @@
 """Opens a model, by path or by name, as a spec, canonical tensors and a tokenizer."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,8 +9,8 @@ from deltaloom.errors import ModelError, OptionError
 from deltaloom.formats import gguf_config, gguf_model, gguf_tokenizer, hf_config, hf_model, hf_tokenizer
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf_parts import read_parts
-from deltaloom.formats.locate import locate
-from deltaloom.formats.mtp import Head, with_head, with_optional_head
+from deltaloom.formats.locate import expanded, locate
+from deltaloom.formats.mtp import Head, Network, with_head, with_optional_head
 from deltaloom.formats.quantize import QUANTS, quantize_network
 from deltaloom.formats.sidecar import find_sidecar
 from deltaloom.formats.spec import ModelSpec
@@ -53,10 +52,10 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None, mtp: str |
         checkpoint = _open_folder(name, path, quant) if path.is_dir() else _open_gguf(name, path)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or model}: {error.strerror or error}") from error
-    if mtp is not None:
-        checkpoint = _with_sidecar(checkpoint, Path(os.path.expanduser(mtp)), required=True)  # noqa: PTH111
-    elif not checkpoint.spec.mtp and path.is_file() and (sidecar := find_sidecar(path)):
-        checkpoint = _with_sidecar(checkpoint, sidecar, required=False)
+    found = find_sidecar(path) if mtp is None and not checkpoint.spec.mtp and path.is_file() else None
+    if sidecar := found if mtp is None else expanded(mtp):
+        spec, tensors = with_sidecar((checkpoint.spec, dict(checkpoint.tensors)), sidecar, required=mtp is not None)
+        checkpoint = replace(checkpoint, spec=spec, tensors=tensors, sidecar=sidecar if spec.mtp else None)
     if "top_k" in checkpoint.sampling:  # Other engines turn it off with -1.
         top_k = max(int(checkpoint.sampling["top_k"]), 0)
         checkpoint = replace(checkpoint, sampling={**checkpoint.sampling, "top_k": top_k})
@@ -65,16 +64,14 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None, mtp: str |
     return checkpoint
 
 
-def _with_sidecar(checkpoint: ModelFiles, path: Path, *, required: bool) -> ModelFiles:
+def with_sidecar(trunk: Network, path: Path, *, required: bool) -> Network:
     def read() -> Head:
         try:
-            return gguf_model.read_sidecar(read_parts(path), checkpoint.spec)
+            return gguf_model.read_sidecar(read_parts(path), trunk[0])
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
 
-    trunk = checkpoint.spec, dict(checkpoint.tensors)
-    spec, tensors = with_head(trunk, read(), path) if required else with_optional_head(trunk, read, path)
-    return replace(checkpoint, spec=spec, tensors=tensors, sidecar=path if spec.mtp else None)
+    return with_head(trunk, read(), path) if required else with_optional_head(trunk, read, path)
 
 
 def _open_gguf(name: str, path: Path) -> ModelFiles:
@@ -94,7 +91,7 @@ def _open_gguf(name: str, path: Path) -> ModelFiles:
 
 
 def _open_folder(name: str, folder: Path, quant: Quant | None) -> ModelFiles:
-    outer = Fields.load(folder / "config.json")
+    outer = hf_config.load_config(folder / "config.json")
     config = hf_config.read_config(outer)
     spec, tensors = hf_model.read_network(folder, config, fp8_as_floats=quant is not None)
     tokenizer_file = folder.absolute() / "tokenizer.json"

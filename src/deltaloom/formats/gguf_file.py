@@ -56,9 +56,13 @@ class GgufFile:
 
 
 def read_gguf(path: Path) -> GgufFile:
+    return parse_gguf(WeightFile.at(path))
+
+
+def parse_gguf(file: WeightFile) -> GgufFile:
     """Reads the header, and checks that the file is long enough for its tensors."""
-    file = WeightFile.at(path)
-    with path.open("rb") as stream:
+    path = file.path
+    with file.open() as stream:
         if stream.read(4) != b"GGUF":
             raise ModelError(f"{path} is not a GGUF file. Give a GGUF file, or the folder of a safetensors model.")
         header = _Header(file, stream)

@@ -1,7 +1,9 @@
 """A transformers model's config.json and generation_config.json, as a spec, rope frequencies and sampling defaults."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+from deltaloom.errors import ModelError
 from deltaloom.formats import rope
 from deltaloom.formats.architectures import (
     ARCHITECTURES,
@@ -14,6 +16,8 @@ from deltaloom.formats.architectures import (
 from deltaloom.formats.fields import LARGEST_SIZE, Fields
 from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec
 from deltaloom.formats.tensor import Tensor
+
+MOST_CONFIG_BYTES = 4 << 20  # A real one takes a few thousand, or a hundred times that if it lists quantised modules.
 
 _LAYER_KINDS: dict[str, LayerKind] = {"linear_attention": "gdn", "full_attention": "attention"}
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -38,6 +42,12 @@ class Config:
     rope_frequencies: Tensor
     text: Fields  # The language model's own settings.
     fp8_block: tuple[int, int] | None  # The rows and columns that share a scale, if matrices may be FP8.
+
+
+def load_config(path: Path) -> Fields:
+    if (size := path.stat().st_size) > MOST_CONFIG_BYTES:
+        raise ModelError(f"{path} has {size:,} bytes, and a config should have at most {MOST_CONFIG_BYTES:,}")
+    return Fields.load(path)
 
 
 def read_config(config: Fields) -> Config:

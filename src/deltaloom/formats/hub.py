@@ -2,16 +2,16 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf_model import read_network
 from deltaloom.formats.gguf_parts import PART, part_names, read_parts
-from deltaloom.formats.hf_config import read_config
+from deltaloom.formats.hf_config import load_config, read_config
 from deltaloom.formats.safetensors_file import INDEX_FILE, SINGLE_FILE, shard_names
 from deltaloom.formats.sidecar import USUAL_TAGS, choose_sidecar
 
@@ -34,11 +34,40 @@ def fetch(repo: str, tag: str | None) -> Path:
 
     What is already in the cache is used without asking the hub.
     """
-    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
-    for snapshot in _snapshots(cache):
-        if model := _model_in(snapshot, tag):
-            return model
-    return _download(repo, tag, cache)
+    if model := find_cached(repo, tag):
+        return model
+    with explained(repo):
+        files = list_files(repo)
+        name = choose_model(repo, tag, files)
+        return _download_gguf(repo, name, files) if name else _download_folder(repo, files)
+
+
+def find_cached(repo: str, tag: str | None) -> Path | None:
+    return next(filter(None, (_model_in(snapshot, tag) for snapshot in _snapshots(_cache(repo)))), None)
+
+
+def list_files(repo: str) -> set[str]:
+    from huggingface_hub import HfApi
+
+    return {file.rfilename for file in HfApi().model_info(repo, timeout=ANSWER_SECONDS).siblings or ()}
+
+
+def choose_model(repo: str, tag: str | None, files: set[str]) -> str | None:
+    """The GGUF file that a name means, or None for the repository's safetensors."""
+    if tag is None and "config.json" in files and files & {SINGLE_FILE, INDEX_FILE}:
+        return None
+    if name := _choose_gguf(files, tag):
+        return name
+    if models := _gguf_models(files):
+        problem = f"has no {tag} file" if tag else "has no file of a usual type"
+        raise ModelError(f"{repo} {problem}. Put one of these after the colon: {', '.join(models)}")
+    if tag:
+        raise ModelError(f"{repo} has no GGUF files, so :{tag} selects nothing. Leave it out, and use --quant.")
+    raise ModelError(f"{repo} has neither a GGUF file nor a safetensors model")
+
+
+def _cache(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
 
 
 def _snapshots(cache: Path) -> list[Path]:
@@ -79,16 +108,15 @@ def _gguf_models(files: Collection[str]) -> list[str]:
     return sorted(name for name in firsts if names.issuperset(part_names(name)))
 
 
-def _download(repo: str, tag: str | None, cache: Path) -> Path:
+@contextmanager
+def explained(repo: str) -> Iterator[None]:
+    """Turns whatever goes wrong in talking to the hub into a ModelError."""
     import httpx2
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import errors
 
     missing = f"there is no folder {repo!r} here, and"
     try:
-        files = {file.rfilename for file in HfApi().model_info(repo, timeout=ANSWER_SECONDS).siblings or ()}
-        if tag is None and "config.json" in files and files & {SINGLE_FILE, INDEX_FILE}:
-            return _download_folder(repo, files, cache)
-        return _download_gguf(repo, tag, files, cache)
+        yield
     except errors.HFValidationError as error:
         raise ModelError(f"{missing} it is not a valid hub name") from error
     except errors.OfflineModeIsEnabled as error:
@@ -112,53 +140,45 @@ def _download(repo: str, tag: str | None, cache: Path) -> Path:
         raise ModelError(f"cannot fetch {repo} from {constants.ENDPOINT}: {error}") from error
 
 
-def _download_folder(repo: str, files: Collection[str], cache: Path) -> Path:
-    config = _download_file(repo, "config.json", cache)
-    read_config(Fields.load(config))  # Refuses a model that cannot run before its weights are fetched.
+def _download_folder(repo: str, files: Collection[str]) -> Path:
+    config = download_file(repo, "config.json")
+    read_config(load_config(config))  # Refuses a model that cannot run before its weights are fetched.
     if "tokenizer.json" not in files:
         raise ModelError(f"{repo} has no tokenizer.json")
     # The weights come last, so a folder that has them all is complete.
     for name in _SMALL_FILES:
         if name in files:
-            _download_file(repo, name, cache)
+            download_file(repo, name)
     for name in shard_names(config.parent):
-        _download_file(repo, name, cache)
+        download_file(repo, name)
     return config.parent
 
 
-def _download_gguf(repo: str, tag: str | None, files: Collection[str], cache: Path) -> Path:
-    name = _choose_gguf(files, tag)
-    if name is None:
-        if models := _gguf_models(files):
-            problem = f"has no {tag} file" if tag else "has no file of a usual type"
-            raise ModelError(f"{repo} {problem}. Put one of these after the colon: {', '.join(models)}")
-        if tag:
-            raise ModelError(f"{repo} has no GGUF files, so :{tag} selects nothing. Leave it out, and use --quant.")
-        raise ModelError(f"{repo} has neither a GGUF file nor a safetensors model")
-    model, *_ = [_download_file(repo, part, cache) for part in part_names(name)]
+def _download_gguf(repo: str, name: str, files: Collection[str]) -> Path:
+    model, *_ = [download_file(repo, part) for part in part_names(name)]
     if (sidecar := choose_sidecar(name, files)) and not read_network(read_parts(model))[0].mtp:
-        _download_sidecar(repo, sidecar, cache)
+        _download_sidecar(repo, sidecar)
     return model
 
 
-def _download_sidecar(repo: str, name: str, cache: Path) -> None:
+def _download_sidecar(repo: str, name: str) -> None:
     import httpx2
 
     try:
-        _download_file(repo, name, cache)
+        download_file(repo, name)
     except (httpx2.HTTPError, OSError, ValueError, ModelError) as error:
         logging.getLogger(__name__).warning(
             "the model runs without its MTP head until `hf download %s %s` fetches it: %s", repo, name, error
         )
 
 
-def _download_file(repo: str, name: str, cache: Path) -> Path:
+def download_file(repo: str, name: str) -> Path:
     """`hf_hub_download` starts again after an interruption, so the content is fetched here and it only files it."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 
-    url = hf_hub_url(repo, name)
+    cache, url = _cache(repo), hf_hub_url(repo, name)
     remote = get_hf_file_metadata(url, timeout=ANSWER_SECONDS)
     if not remote.etag or not re.fullmatch(r"[\w-]+", remote.etag):
         raise ModelError(f"cannot fetch {repo}: {url} has no usable ETag. Check HF_ENDPOINT and any proxy.")

@@ -17,17 +17,28 @@ def locate(model: str | Path) -> tuple[str, Path]:
     """The model's name and path. A hub model is downloaded first, if it has not been."""
     if model == DEMO:
         return DEMO, Path(__file__).with_name("demo.gguf")
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+    path = expanded(model)
     if model and path.is_file():
         return Path(PART.sub("", path.name)).stem, path
     if model and path.is_dir():
         return _locate_in(path)
-    hub_name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
-    if not hub_name or hub_name["repo"].lower().endswith((".gguf", ".safetensors")):
+    if not (name := hub_name(model)):
         raise ModelError(f"there is no file or folder {str(model)!r}. {_FORMS}")
     from deltaloom.formats.hub import fetch  # huggingface_hub is slow to import.
 
-    return hub_name[0], fetch(hub_name["repo"], hub_name["tag"])
+    return str(model), fetch(*name)
+
+
+def hub_name(model: str | Path) -> tuple[str, str | None] | None:
+    """The repository and the tag, if this has the form of a hub name and is no path here."""
+    name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
+    if not name or name["repo"].lower().endswith((".gguf", ".safetensors")) or os.path.exists(model):  # noqa: PTH110 - Path.exists raises on a long name.
+        return None
+    return name["repo"], name["tag"]
+
+
+def expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
 
 
 def _locate_in(folder: Path) -> tuple[str, Path]:

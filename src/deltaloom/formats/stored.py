@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,9 @@ class WeightFile:
                 f"{self.path} is cut short: it has {self.size:,} bytes, but tensor {name} ends at "
                 f"{offset + size:,}. Download or copy it again."
             )
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb")
 
     def read_into(self, target: NDArray[np.uint8], offset: int) -> None:
         try:

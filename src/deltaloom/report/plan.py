@@ -1,20 +1,13 @@
 """What a model would take with some options, from its headers alone."""
 
-import os
 import sys
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from deltaloom.engine.machine import free_memory
 from deltaloom.engine.sizing import Fit, fit
-from deltaloom.formats.bare_config import is_config, read_bare_config
-from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.locate import DEMO
-from deltaloom.formats.spec import ModelSpec
-from deltaloom.formats.tensor import Tensor
-from deltaloom.options import EngineOptions, Kv, Quant
+from deltaloom.formats.headers import read_headers
+from deltaloom.options import EngineOptions, Kv
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import PAGE_TOKENS, Extent
 from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
@@ -71,18 +64,8 @@ class PlanReport:
 
 def report_plan(model: str, options: EngineOptions) -> PlanReport:
     """`model` may also be a bare config. The checked `options` may have a `memory` that only another machine has."""
-    name, spec, tensors = _read_headers(model, options.get("quant"), options.get("mtp"))
+    name, spec, tensors = read_headers(model, options.get("quant"), options.get("mtp"))
     free, budget = free_memory(), int(options.get("memory") or 0)
     fitted = fit(spec, tensors, options, sys.maxsize if budget > free else None)
     decode, prefill = (fitted.plan.cost(Extent(n, 1, 1, n, n * (n + 1) // 2)) for n in (1, PREFILL_TOKENS))
     return PlanReport(name, options.get("kv") or "f16", fitted, free, budget > free, decode, prefill)
-
-
-def _read_headers(
-    model: str, quant: Quant | None, mtp: Path | str | None
-) -> tuple[str, ModelSpec, Mapping[str, Tensor]]:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
-    if model != DEMO and is_config(path):
-        return path.stem, *read_bare_config(path, quant)
-    checkpoint = open_checkpoint(model, quant=quant, mtp=mtp)
-    return checkpoint.name, checkpoint.spec, checkpoint.tensors

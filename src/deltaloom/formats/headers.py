@@ -1,0 +1,28 @@
+"""A model's spec and its tensors' types and shapes, for planning, from as little of it as will tell them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from deltaloom.formats.bare_config import is_config, read_bare_config
+from deltaloom.formats.checkpoint import open_checkpoint, with_sidecar
+from deltaloom.formats.locate import DEMO, expanded, hub_name
+from deltaloom.formats.spec import ModelSpec
+from deltaloom.formats.tensor import Tensor
+from deltaloom.options import Quant
+
+
+def read_headers(
+    model: str, quant: Quant | None, mtp: Path | str | None
+) -> tuple[str, ModelSpec, Mapping[str, Tensor]]:
+    """The first value is the model's name. `model` may also be a bare config."""
+    path = expanded(model)
+    if model != DEMO and is_config(path):
+        return path.stem, *read_bare_config(path, quant)
+    if name := hub_name(model):
+        from deltaloom.formats import hub, hub_headers  # huggingface_hub is slow to import.
+
+        if not hub.find_cached(*name):
+            network = hub_headers.read_remote(*name, quant)
+            return model, *(with_sidecar(network, expanded(mtp), required=True) if mtp else network)
+    checkpoint = open_checkpoint(model, quant=quant, mtp=mtp)
+    return checkpoint.name, checkpoint.spec, checkpoint.tensors

@@ -1,0 +1,105 @@
+"""What a model on the hub is, from its config or its GGUF headers, without downloading its weights."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from numpy.typing import NDArray
+
+from deltaloom.errors import ModelError
+from deltaloom.formats import hub
+from deltaloom.formats.bare_config import read_bare_config
+from deltaloom.formats.gguf_file import GgufFile, parse_gguf
+from deltaloom.formats.gguf_model import read_network, read_sidecar
+from deltaloom.formats.gguf_parts import read_parts
+from deltaloom.formats.gguf_tokenizer import check_tokenizer
+from deltaloom.formats.mtp import Network, with_optional_head
+from deltaloom.formats.quantize import quantize_network
+from deltaloom.formats.sidecar import choose_sidecar
+from deltaloom.formats.stored import WeightFile
+from deltaloom.options import Quant
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+BLOCK_BYTES = 2 << 20  # A header with Qwen3.5's vocabulary takes six.
+_KEPT_BLOCKS = 8  # The header's reader passes twice over each array of strings.
+
+
+def read_remote(repo: str, tag: str | None, quant: Quant | None) -> Network:
+    """The model that `hub.fetch` would download. Its tensors are good only for their types and shapes."""
+    with hub.explained(repo):
+        files = hub.list_files(repo)
+        if (name := hub.choose_model(repo, tag, files)) is None:
+            return read_bare_config(hub.download_file(repo, "config.json"), quant)
+        read = partial(_read_header, repo)
+        gguf = read_parts(Path(repo, name), read)
+        spec, tensors = network = read_network(gguf)
+        check_tokenizer(gguf.metadata)
+        if not spec.mtp and (sidecar := choose_sidecar(name, files)):
+            path = Path(repo, sidecar)
+            spec, tensors = with_optional_head(network, lambda: read_sidecar(read_parts(path, read), spec), path)
+    return spec, quantize_network(spec, tensors, quant) if quant else tensors
+
+
+def _read_header(repo: str, path: Path) -> GgufFile:
+    name = path.relative_to(repo).as_posix()
+    url = hf_hub_url(repo, name)
+    size = get_hf_file_metadata(url, timeout=hub.ANSWER_SECONDS).size or 0
+
+    @lru_cache(_KEPT_BLOCKS)
+    def block(index: int) -> bytes:
+        first, stop = index * BLOCK_BYTES, min((index + 1) * BLOCK_BYTES, size)
+        headers = build_hf_headers() | {"Range": f"bytes={first}-{stop - 1}", "Accept-Encoding": "identity"}
+        request = get_session().stream("GET", url, headers=headers, timeout=hub.ANSWER_SECONDS, follow_redirects=True)
+        with request as response:
+            hf_raise_for_status(response)
+            if response.headers.get("Content-Length") != str(stop - first) or (first and response.status_code != 206):
+                raise ModelError(f"the hub will not send a part of {path}. Run `hf download {repo} {name}` first.")
+            return response.read()
+
+    return parse_gguf(_RemoteFile(path, size, 0, block))
+
+
+@dataclass(frozen=True)
+class _RemoteFile(WeightFile):
+    block: Callable[[int], bytes]
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_Blocks(self))
+
+    def read_into(self, target: NDArray[np.uint8], offset: int) -> None:
+        with self.open() as stream:
+            stream.seek(offset)
+            target[...] = np.frombuffer(stream.read(target.size), np.uint8).reshape(target.shape)
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, file: _RemoteFile) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = (0, self._position, self._file.size)[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        if self._position >= self._file.size:
+            return 0
+        target, (index, within) = memoryview(buffer), divmod(self._position, BLOCK_BYTES)
+        data = self._file.block(index)[within : within + len(target)]
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -32,11 +32,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    def redundant(item: pytest.Item) -> bool:
-        return bool(REDUNDANT_TYPES.search(item.nodeid)) and not config.getoption("--all-types")
-
-    config.hook.pytest_deselected(items=list(filter(redundant, items)))
-    items[:] = [item for item in items if not redundant(item)]
+    if not config.getoption("--all-types"):
+        config.hook.pytest_deselected(items=[item for item in items if REDUNDANT_TYPES.search(item.nodeid)])
+        items[:] = [item for item in items if not REDUNDANT_TYPES.search(item.nodeid)]
 
 
 @pytest.fixture(scope="session", autouse=True)

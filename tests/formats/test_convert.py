@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.convert import IQ1_M, IQ2_S, NVFP4, TENSOR_TYPES
+from deltaloom.formats.codebooks import IQ1_M, IQ2_S
+from deltaloom.formats.convert import NVFP4, TENSOR_TYPES
 from deltaloom.formats.dtypes import Q8_0, WEIGHT_TYPES
 from tests.formats.blocks import seeded_blocks
 from tests.formats.files import write_llama_gguf

@@ -30,13 +30,13 @@ def _q8_0(values: Floats) -> Bytes:
 
 def _q4_0(values: Floats) -> Bytes:
     scale, codes = _symmetric_block(values, 8)
-    return np.hstack([scale, _packed(codes.reshape(2, 16, -1), 4).T])
+    return np.hstack([scale, packed(codes.reshape(2, 16, -1), 4).T])
 
 
 def _q5_0(values: Floats) -> Bytes:
     scale, codes = _symmetric_block(values, 16)
-    high = _packed((codes >> 4).reshape(4, 8, -1).swapaxes(0, 1), 1)
-    return np.hstack([scale, high.T, _packed((codes & 15).reshape(2, 16, -1), 4).T])
+    high = packed((codes >> 4).reshape(4, 8, -1).swapaxes(0, 1), 1)
+    return np.hstack([scale, high.T, packed((codes & 15).reshape(2, 16, -1), 4).T])
 
 
 def _q4_k(values: Floats) -> Bytes:
@@ -46,7 +46,7 @@ def _q4_k(values: Floats) -> Bytes:
 
 def _q5_k(values: Floats) -> Bytes:
     scales, codes = _affine_block(values, 31)
-    return np.hstack([scales, _packed((codes >> 4).swapaxes(0, 1), 1), _nibble_pairs(codes & 15)])
+    return np.hstack([scales, packed((codes >> 4).swapaxes(0, 1), 1), _nibble_pairs(codes & 15)])
 
 
 def _q6_k(values: Floats) -> Bytes:
@@ -56,8 +56,8 @@ def _q6_k(values: Floats) -> Bytes:
     steps = _rounded(scales * _inverse(unit), -128, 127)
     codes = _rounded(groups * _inverse((steps * unit).T.ravel()), -32, 31) + 32
     halves = codes.astype(np.uint8).T.reshape(-1, 128)
-    low = _packed((halves & 15).reshape(-1, 2, 64).swapaxes(0, 1), 4).reshape(-1, 128)
-    high = _packed((halves >> 4).reshape(-1, 4, 32).swapaxes(0, 1), 2).reshape(-1, 64)
+    low = packed((halves & 15).reshape(-1, 2, 64).swapaxes(0, 1), 4).reshape(-1, 128)
+    high = packed((halves >> 4).reshape(-1, 4, 32).swapaxes(0, 1), 2).reshape(-1, 64)
     return np.hstack([low, high, steps.astype(np.int8).T.view(np.uint8), _half_bytes(unit)])
 
 
@@ -87,14 +87,14 @@ def _affine_block(values: Floats, top: int) -> tuple[Bytes, Bytes]:
     # Moving the offset with the scale's rounding keeps the middle code, where most weights are, in its place.
     offset_unit, offset_steps, offsets = _six_bits(np.maximum(offsets + (rounded - scales) * np.float32(top / 2), 0))
     codes = _rounded((groups + offsets) * _inverse(rounded), 0, top)
-    packed = np.vstack(
+    steps = np.vstack(
         [
             scale_steps[:4] | scale_steps[4:] >> 4 << 6,
             offset_steps[:4] | offset_steps[4:] >> 4 << 6,
             scale_steps[4:] & 15 | offset_steps[4:] << 4,
         ]
     )
-    header = np.hstack([_half_bytes(scale_unit), _half_bytes(offset_unit), packed.T])
+    header = np.hstack([_half_bytes(scale_unit), _half_bytes(offset_unit), steps.T])
     return header, codes.astype(np.uint8).T.reshape(-1, 8, 32)
 
 
@@ -179,14 +179,14 @@ def _half_bytes(values: Floats) -> Bytes:
     return values.astype("<f2").view(np.uint8).reshape(-1, 2)
 
 
-def _packed(fields: NDArray[np.integer], bits: int) -> Bytes:
+def packed(fields: NDArray[np.integer], bits: int) -> Bytes:
     """Joins the first axis into bytes, lowest bits first."""
-    packed: Bytes = fields[0].astype(np.uint8)
+    joined: Bytes = fields[0].astype(np.uint8)
     for index in range(1, len(fields)):
-        packed |= fields[index] * np.uint8(1 << index * bits)
-    return packed
+        joined |= fields[index] * np.uint8(1 << index * bits)
+    return joined
 
 
 def _nibble_pairs(codes: NDArray[np.integer]) -> Bytes:
     """Codes [blocks, 8, 32], with each odd group in the high nibbles of the group before it."""
-    return _packed(codes.reshape(-1, 2, 32).swapaxes(0, 1), 4).reshape(-1, 128)
+    return packed(codes.reshape(-1, 2, 32).swapaxes(0, 1), 4).reshape(-1, 128)

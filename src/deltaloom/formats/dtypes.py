@@ -48,16 +48,21 @@ IQ3_S_FLAT = DType("IQ3_S_FLAT", 256, 146)
 FLAT_TYPES = (IQ1_FLAT, IQ2_FLAT, IQ3_XXS_FLAT, IQ3_S_FLAT)
 FLAT_STEP = 1 / 8  # What a level of 1 is worth in these.
 
+
+def _either_sign(*sizes: int) -> tuple[int, ...]:
+    return *sizes, *(-size for size in sizes)
+
+
 # The level that each code stands for, in the types whose levels are not evenly spaced.
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 LEVELS: dict[DType, tuple[int, ...]] = {
     IQ4_NL: _IQ4_LEVELS,
     IQ4_XS: _IQ4_LEVELS,
-    MXFP4: (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
-    IQ1_FLAT: (-9, -7, -1, 0, 1, 2, 7, 9),  # 0 and 2 are for the ternary types.
-    IQ2_FLAT: (-43, -25, -8, 0, 0, 8, 25, 43),
-    IQ3_XXS_FLAT: (-124, *range(-104, 105, 16), 124),
-    IQ3_S_FLAT: tuple(range(-120, 121, 16)),
+    MXFP4: _either_sign(0, 1, 2, 3, 4, 6, 8, 12),
+    IQ1_FLAT: (-7, 1, 9, 0, -9, -1, 7, 0),  # -1, 0 and 1, an eighth higher and then an eighth lower.
+    IQ2_FLAT: _either_sign(8, 25, 43, 0),
+    IQ3_XXS_FLAT: _either_sign(8, 24, 40, 56, 72, 88, 104, 124),
+    IQ3_S_FLAT: _either_sign(8, 24, 40, 56, 72, 88, 104, 120),
 }
 
 FLOAT_TYPES = (F32, F16, BF16)

@@ -43,9 +43,9 @@ def quantize(tensor: Tensor, dtype: DType) -> Tensor:
     return recoded(tensor, dtype, encode)
 
 
-def recoded(tensor: Tensor, dtype: DType, encode: Callable[[int, int], Bytes]) -> Tensor:
-    """The tensor in another type, whose blocks `encode` gives for rows [start, stop), a few at a time."""
-    step, row_bytes = max(_CHUNK_ELEMENTS // tensor.shape[-1], 1), dtype.size(tensor.shape[-1])
+def recoded(tensor: Tensor, dtype: DType, encode: Callable[[int, int], Bytes], chunk: int = _CHUNK_ELEMENTS) -> Tensor:
+    """The tensor in another type, whose blocks `encode` gives for rows [start, stop): about `chunk` weights at once."""
+    step, row_bytes = max(chunk // tensor.shape[-1], 1), dtype.size(tensor.shape[-1])
 
     def read(start: int, stop: int) -> Bytes:
         stored = np.empty((stop - start, row_bytes), np.uint8)

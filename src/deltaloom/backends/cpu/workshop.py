@@ -4,6 +4,7 @@
 requests from its standard input and answers on its standard output.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -74,6 +75,7 @@ def _start() -> subprocess.Popen[bytes]:
 def _serve() -> None:
     from deltaloom.backends.cpu.compiler import compile_kernel
 
+    gc.set_threshold(50_000)  # At the default, a quarter of the time goes on collecting.
     with suppress(EOFError, BrokenPipeError):  # The parent has gone.
         while True:
             pickle.dump(compile_kernel(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

@@ -39,9 +39,12 @@ def _q4_0(block: View) -> Block:
     return Block([_nibbles(block, 2)], _units(block, 0))
 
 
+def _bits_in_order(block: View, at: int) -> Tile:
+    return load(block, at, 4).pick([column // 8 for column in range(SPAN)]) >> (iota(SPAN, U8) & 7) & 1
+
+
 def _five_bits(block: View, at: int) -> Tile:
-    fifths = load(block, at, 4).pick([column // 8 for column in range(SPAN)]) >> (iota(SPAN, U8) & 7) & 1
-    return _nibbles(block, at + 4) | fifths << 4
+    return _nibbles(block, at + 4) | _bits_in_order(block, at) << 4
 
 
 def _q5_0(block: View) -> Block:
@@ -99,9 +102,10 @@ def _q3_k(block: View) -> Block:
 
 def _flat(bits: int, block: View) -> Block:
     def codes(span: int) -> Tile:
-        return sum((_one_bit(block, bit * SPAN, span) << bit for bit in range(1, bits)), _one_bit(block, 0, span))
+        lowest, *others = (_bits_in_order(block, 32 * bit + 4 * span) << bit for bit in range(bits))
+        return sum(others, lowest)
 
-    return Block([codes(span) for span in range(8)], _units(block, bits * SPAN + 16), load(block, bits * SPAN, 16))
+    return Block([codes(span) for span in range(8)], _units(block, 32 * bits + 16), load(block, 32 * bits, 16))
 
 
 def _with_mins(block: View, codes: list[Tile]) -> Block:

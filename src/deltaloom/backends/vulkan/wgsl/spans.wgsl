@@ -19,9 +19,9 @@ fn centred(words: vec4u, zero: u32) -> vec4u {
     return (words + (128u - zero) * 0x01010101u) ^ vec4u(0x80808080u);
 }
 
-// Each of 16 bits as the fifth bit of a byte.
-fn fifths(bits: u32) -> vec4u {
-    return field((vec4u(bits) >> vec4u(0u, 4u, 8u, 12u) & vec4u(15u)) * 0x00204081u, 0u, 1u) << vec4u(4u);
+// Each of 16 bits as that bit of a byte.
+fn spread(bits: u32, bit: u32) -> vec4u {
+    return field((vec4u(bits) >> vec4u(0u, 4u, 8u, 12u) & vec4u(15u)) * 0x00204081u, 0u, 1u) << vec4u(bit);
 }
 
 // A span's two among 16 signed bytes.
@@ -118,7 +118,7 @@ fn {{port}}_span(row: u32, index: u32) -> Span {
     #for codes in ("low", "high")
     var {{codes}} = field(nibbles, {{4 * loop.index0}}u, 15u);
     #if name in ("Q5_0", "Q5_1")
-    {{codes}} |= fifths({{half(layout.minimums + loop.index)}});
+    {{codes}} |= spread({{half(layout.minimums + loop.index)}}, 4u);
     #endif
     #endfor
     #if layout.minimums
@@ -170,11 +170,12 @@ fn {{port}}_span(row: u32, index: u32) -> Span {
     #endfor
     return Span(centred(low, 32u), centred(high, 32u), two_steps({{vector("12u")}}, span), {{unit(0)}}, vec2f());
     #elif name.endswith("_FLAT")
-    #for codes in ("low", "high")
-    var {{codes}} = vec4u();
-    #for index in range(loop.index0, layout.vectors - 1, 2)
-    {{codes}} |= field({{vector("%du" % index)}}, span, 1u) << vec4u({{loop.index0}}u);
-    #endfor
+    var low = vec4u();
+    var high = vec4u();
+    #for bit in range(layout.vectors // 2)
+    let plane{{bit}} = {{vector("span / 4u + %du" % (2 * bit))}}[span % 4u];
+    low |= spread(plane{{bit}}, {{bit}}u);
+    high |= spread(plane{{bit}} >> 16u, {{bit}}u);
     #endfor
     let steps = two_steps({{vector("%du" % (layout.vectors - 1))}}, span);
     return Span({{port}}_levels(low), {{port}}_levels(high), steps, {{unit(0)}} * FLAT_STEP, vec2f());

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from deltaloom.backends.cpu.panels import SPAN
-from deltaloom.backends.cpu.vector.tiles import iota, join, where
+from deltaloom.backends.cpu.vector.tiles import iota, join, maximum, where
 from deltaloom.backends.cpu.vector.values import U8, U16, Tile, View
 from deltaloom.backends.cpu.vector.views import load, typed
 from deltaloom.formats import dtypes
@@ -65,9 +65,8 @@ def _q5_1(block: View) -> Block:
 
 
 def _mxfp4(block: View) -> Block:
-    """The unit is 2 ** (exponent - 128), as a bfloat16. The two smallest are subnormal."""
-    exponent = block[0].to(U16)
-    return Block([_nibbles(block, 1)], where(exponent < 2, exponent + 1 << 5, exponent - 1 << 7))
+    """The unit is 2 ** (exponent - 128), as a bfloat16. Kernels take subnormals, the two smallest, as zero."""
+    return Block([_nibbles(block, 1)], maximum(block[0].to(U16), 1) - 1 << 7)
 
 
 def _signed_scales(low: Tile, high: Tile) -> Tile:

@@ -132,8 +132,7 @@ fn {{port}}_span(row: u32, index: u32) -> Span {
     let low = {{port}}_levels(nibbles);
     let high = {{port}}_levels(nibbles >> vec4u(4u));
     #if name == "MXFP4"
-    let exponent = {{half(0)}};  // The scale is 2 ** (exponent - 128). The two smallest are subnormal.
-    let scale = bitcast<f32>(select((exponent - 1u) << 23u, (exponent + 1u) << 21u, exponent < 2u));
+    let scale = bitcast<f32>((max({{half(0)}}, 1u) - 1u) << 23u);  // 2 ** (exponent - 128), or zero for a subnormal.
     #elif name == "IQ4_XS"
     let step = ({{half("2u + span / 4u")}} >> (span % 4u * 4u) & 15u) | (({{half(1)}} >> (span * 2u) & 3u) << 4u);
     let scale = {{unit(0)}} * f32(i32(step) - 32);

@@ -92,8 +92,9 @@ def write_standin(size: str, path: Path) -> None:
 
     (qwen,) = (known for known in ARCHITECTURES if known.name == "qwen35")
     names = {name: stored.gguf for name, stored in qwen.tensors.items()}
-    for layer in range(len(spec.layers)):
-        names |= {f"layers.{layer}.{name}": f"blk.{layer}.{stored.gguf}" for name, stored in qwen.layer_tensors.items()}
+    for layer, kind in enumerate(spec.layers):
+        table = qwen.layer_tensors[kind]
+        names |= {f"layers.{layer}.{name}": f"blk.{layer}.{stored.gguf}" for name, stored in table.items()}
     random = np.random.default_rng(0)
     for name in (name for name in tensors if name in names):
         stored_type = gguf.GGMLQuantizationType[tensors[name].dtype.name]

@@ -46,6 +46,19 @@ def open_card(*, insist: bool) -> Card:
     return Card(gpu.name, gpu.free_bytes() if gpu.has_budget else None, gpu.is_discrete)
 
 
+def describe_device(device: Device) -> str:
+    """The hardware, and what selects the code for it."""
+    if device == "vulkan":
+        from deltaloom.backends.vulkan.device import default_gpu
+
+        return f"vulkan, {default_gpu().identity}"
+    if device == "cpu":
+        from deltaloom.backends.cpu.isa import host_isa
+
+        return f"cpu, {host_isa().cpu}, with {host_isa().dot} dot products"
+    return device
+
+
 def footprint_of(device: Device, plan: Plan, threads: int) -> Footprint:
     """Loads and compiles nothing."""
     if device == "reference":

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from deltaloom.cli.bench import bench
+from deltaloom.cli.check import check
 from deltaloom.cli.plan import plan
 from deltaloom.cli.run import run
 from deltaloom.cli.serve import serve
@@ -17,6 +18,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 app.command()(run)
 app.command()(serve)
 app.command()(plan)
+app.command()(check)
 app.command()(bench)
 
 

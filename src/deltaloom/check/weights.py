@@ -1,0 +1,37 @@
+"""Reads every weight, and looks for the marks that a bad download or conversion leaves."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from deltaloom.backends.program import Progress
+from deltaloom.formats.tensor import Tensor
+
+PIECE_ELEMENTS = 1 << 20
+# A download that stopped in a file of full size leaves zeros. A vocabulary's padding may be zeros too, but fewer.
+LONGEST_ZEROS = 16 << 20
+
+
+def find_damage(tensors: Mapping[str, Tensor], threads: int, progress: Progress) -> dict[str, str]:
+    """What is wrong with each tensor that is damaged, by its name in the file."""
+    damage = {}
+    with ThreadPoolExecutor(threads) as pool:
+        for done, (tensor, fault) in enumerate(zip(tensors.values(), pool.map(_fault, tensors.values()), strict=True)):
+            progress("Reading the weights", done + 1, len(tensors))
+            if fault:
+                damage[tensor.origin] = fault
+    return damage
+
+
+def _fault(tensor: Tensor) -> str | None:
+    zeros, rows = 0, max(PIECE_ELEMENTS // tensor.shape[-1], 1)
+    for start in range(0, tensor.rows, rows):
+        with np.errstate(all="ignore"):
+            values = tensor.floats(start, min(start + rows, tensor.rows))
+        if not (finite := np.isfinite(values).all(axis=1)).all():
+            return f"row {start + finite.argmin()} has a value that is not finite"
+        zeros = 0 if values.any() else zeros + values.size
+        if zeros >= LONGEST_ZEROS:
+            return f"it has {zeros:,} zeros in a row, up to row {start + len(values) - 1}"
+    return "it is all zeros" if tensor.rows > 1 and zeros == tensor.rows * tensor.shape[-1] else None

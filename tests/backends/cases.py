@@ -408,7 +408,7 @@ SINGLE_KERNELS = [
     case(attention_past_row_0, ragged((1, 1, 2), (255, 3, 1))),
     *(case(listed_matmul, single_chunks(1, 7, 15), dtype, matrix) for dtype, matrix in MATRICES),
     *(case(route, CROWDED, *sizes) for sizes in [(1, 1), (5, 5), (37, 3), (512, 10)]),
-    *(case(expert_matmul, CROWDED, dtype, seeded_matrix, at % 2) for at, dtype in enumerate(WEIGHT_TYPES)),
+    *(case(expert_matmul, single_chunks(3, 30), dtype, seeded_matrix, at % 2) for at, dtype in enumerate(WEIGHT_TYPES)),
     *(case(mix_experts, FEW_ROWS, *sizes) for sizes in [(3, 1), (37, 10)]),
     case(concat, FEW_ROWS),
     case(sample, RECURRENT),

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pytest
 from numpy.typing import NDArray
 
 from deltaloom.backends.cpu.isa import ZEN_3, Streaming, host_isa
@@ -48,8 +47,6 @@ def on_cpu(isa: str) -> Backend:
 
 
 def on_vulkan(plan: Plan, tensors: Mapping[str, Tensor], threads: int = 1) -> Program:
-    if any(step.kernel.name == "route" for step in plan.steps):
-        pytest.skip("the GPU back end has no experts")
     return VulkanProgram(plan, tensors, default_gpu())
 
 

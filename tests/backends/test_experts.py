@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from deltaloom.backends.step import Chunk, Draw, run_step, write_shortlist
 from deltaloom.formats.tensor import Tensor
@@ -49,6 +50,7 @@ def test_a_row_pays_only_for_its_own_experts_and_a_step_reads_an_expert_once():
             assert cost.memory_read_bytes - besides == weight.rows * weight.row_bytes * experts // moe.experts
 
 
+@pytest.mark.parametrize("backend", ["cpu-host"], indirect=True)
 def test_a_head_with_experts_guesses_as_the_references_does_and_changes_no_bit_of_the_model(backend):
     spec = replace(MOE, mtp=True)
     tensors = {name: Tensor.of(name, tensor.array()) for name, tensor in seeded_tensors(spec).items()}

@@ -66,8 +66,6 @@ def footprint_of(device: Device, plan: Plan, threads: int) -> Footprint:
 
         return ReferenceFootprint(plan)
     if device == "vulkan":
-        if plan.conditions.get("experts"):
-            raise DeviceError("the GPU back end does not run a mixture of experts; use --device cpu")
         from deltaloom.backends.vulkan.device import default_gpu
         from deltaloom.backends.vulkan.footprint import VulkanFootprint
 

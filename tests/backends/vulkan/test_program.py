@@ -31,6 +31,7 @@ from deltaloom.models.decoder import build_plan
 from deltaloom.plan import kernels as op
 from deltaloom.plan.inputs import Capacity
 from tests.backends.harness import Net, assert_same_bits, fetch, fill, on_vulkan, single_chunks
+from tests.backends.test_invariance import MOE, seeded_tensors
 from tests.backends.test_kernels import assert_matches_the_reference
 from tests.conftest import TINY
 
@@ -165,6 +166,23 @@ def test_a_verify_with_the_mtp_head_keeps_to_eight_dispatches_a_layer_at_a_real_
             calls.clear()
             run_step(program, [Chunk(0, 1, [1, 2], [0], [Draw()] * 2, Carry(tentative=True))])
     assert 6 * 24 < calls["dispatches"] <= 8 * 24
+
+
+def test_experts_add_six_dispatches_to_a_layer_and_nothing_else(calls):
+    steps = []
+    for spec in replace(MOE, moe=None), MOE:
+        tensors = seeded_tensors(spec)
+        with closing(VulkanProgram(build_plan(spec, tensors, Capacity(64, 1, 1)), tensors, default_gpu())) as program:
+            for _ in range(2):  # The first also encodes the second.
+                calls.clear()
+                run_step(program, [Chunk(0, 0, [1], [0], [Draw()])])
+        steps.append(calls.copy())
+    assert steps[1] - steps[0] == {"dispatches": 6 * len(MOE.layers)}
+
+
+def test_experts_match_the_reference_in_the_tiles_of_real_gpus():
+    outermost = replace(HARDWARE, tiles=(HARDWARE.tiles[0], HARDWARE.tiles[-1]))
+    assert_matches_the_reference(on(Gpu(best_adapter(), outermost)), "gated_experts-Q4_K-Q6_K")
 
 
 def test_a_fork_copies_its_state_on_the_device(calls):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from deltaloom.backends.fusion import ROTATE, gated_delta_net, head_slice, rotate
-from deltaloom.formats.dtypes import F16, FLOAT_TYPES, I8, WEIGHT_TYPES, DType
+from deltaloom.backends.fusion import ROTATE, gated_delta_net, gated_experts, head_slice, rotate
+from deltaloom.formats.dtypes import F16, FLOAT_TYPES, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.contract import KernelSpec, Port, reads, writes
@@ -19,7 +19,7 @@ STORING = op.STORE_KV, op.STORE_KV_Q8
 
 def fuse(plan: Plan) -> Plan:
     """The result has no operation counts: those are the unfused plan's."""
-    for rule in gated_delta_net, rotate, _attention, _product, _siblings, _normed:
+    for rule in gated_delta_net, rotate, _attention, _product, _experts, _siblings, _normed:
         plan = rewrite(plan, rule)
     return plan
 
@@ -36,6 +36,22 @@ def products(count: int) -> KernelSpec:
     for part in range(count):
         ports += reads(f"weight{part}", f"width{part} depth", *WEIGHT_TYPES), writes(f"y{part}", f"rows width{part}")
     return KernelSpec("products", tuple(ports), lambda _: Cost(), ("eps",))
+
+
+# The same for one matrix of stacked experts, as `EXPERT_MATMUL` does it.
+EXPERT_PRODUCTS = KernelSpec(
+    "products",
+    (
+        reads("x", "rows depth"),
+        reads("norm", "depth", optional=True),
+        reads("gate", "experts*width0 depth", *WEIGHT_TYPES, optional=True),
+        reads("weight0", "experts*width0 depth", *WEIGHT_TYPES),
+        reads("routes", "routes 5", I32),
+        writes("y0", "routes width0"),
+    ),
+    lambda _: Cost(),
+    ("eps", "routed"),
+)
 
 
 @cache
@@ -103,6 +119,16 @@ def _product(graph: Graph, step: Step) -> Sequence[Step] | None:
     return [replace(step, kernel=products(1), bindings=bindings, params={"eps": 0.0})]
 
 
+def _experts(graph: Graph, step: Step) -> Sequence[Step] | None:
+    product, bindings = step, {"y0": step.bindings.get("y", "")}
+    if (pair := gated_experts(graph, step)) and _input(graph, pair[0]) == _input(graph, pair[1]):
+        product, bindings["gate"] = pair[0], pair[1].bindings["weight"]
+    elif step.kernel is not op.EXPERT_MATMUL:
+        return None
+    bindings |= {"weight0": product.bindings["weight"], **{port: product.bindings[port] for port in ("x", "routes")}}
+    return [replace(step, kernel=EXPERT_PRODUCTS, bindings=bindings, params={"eps": 0.0, **product.params})]
+
+
 def _input(graph: Graph, product: Step) -> tuple[str, bool]:
     """What a product stages: a buffer, as floats or as int8."""
     weight = product.bindings.get("weight") or product.bindings["weight0"]
@@ -132,4 +158,4 @@ def _normed(graph: Graph, step: Step) -> Sequence[Step] | None:
     if not (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) or graph.plan.variables(norm)["groups"] > 1:
         return None
     bindings = {**step.bindings, "x": norm.bindings["x"], "norm": norm.bindings["weight"]}
-    return [replace(step, bindings=bindings, params=norm.params)]
+    return [replace(step, bindings=bindings, params={**step.params, **norm.params})]

@@ -15,7 +15,7 @@ from deltaloom.plan.plan import Plan, Step
 THREADS = 64  # Of a workgroup whose threads share nothing.
 MOST_THREADS = 256  # Every device has that many.
 STATE_SHARE = 64  # Floats of a delta state in each thread's registers.
-_CAPACITIES = {"rows", "outputs", "sequences", "slots", "pages", "sequence_pages", "stashes", "kept"}
+_CAPACITIES = {"rows", "routes", "outputs", "sequences", "slots", "pages", "sequence_pages", "stashes", "kept"}
 
 
 class Batch(NamedTuple):
@@ -64,6 +64,10 @@ def launches(plan: Plan, step: Step, tuning: Tuning) -> list[Launch]:
         case "listed_matmul":
             listed = how.products(1, {"weight0": "weight", "y0": "y"})
             return [how.elements("minus_infinity"), *listed]
+        case "route":
+            return how.route()
+        case "mix_experts":
+            return [replace(how.elements("mix_experts"), renamed={"other": "shared"})]  # WGSL reserves that word.
         case "rms_norm" | "l2_norm":
             return [how.launch("norm", how.each(how.n["groups"]), threads=_threads_for(how.n["dim"]))]
         case "rotate":
@@ -107,14 +111,20 @@ class _Step:
         shape = {name: size for name, size in self.n.items() if name not in _CAPACITIES}
         self.settings: dict[str, Any] = {"stash_rows": 0, **shape, **step.params}
         _, result = step.writes[-1]
-        self.count = "outputs" if plan.buffers[result].shape[0].name == "outputs" else "rows"
+        self.height = plan.buffers[result].shape[0]
+        self.count = "outputs" if self.height.name == "outputs" else "rows"
+
+    def rows(self, batch: Batch) -> int:
+        """Of the result, which may have one for each route."""
+        count: int = getattr(batch, self.count)
+        return count * self.height.times
 
     def launch(self, shader: str, grid: Grid, **settings: Any) -> Launch:
         return Launch(shader, self.settings | settings, grid)
 
     def each(self, groups: int) -> Grid:
         """That many workgroups for each row."""
-        return lambda batch: (groups, getattr(batch, self.count))
+        return lambda batch: (groups, self.rows(batch))
 
     def elements(self, kernel: str) -> Launch:
         columns = self.plan.buffers[self.step.bindings["y"]].shape[1].size(self.plan.sizes)
@@ -147,7 +157,9 @@ class _Step:
             *firsts, tiles = accumulate((_over(width, panels * PANEL) for width in widths), initial=0)
 
             def grid(batch: Batch) -> tuple[int, ...]:
-                rows = getattr(batch, self.count)
+                rows = self.rows(batch)
+                if experts := self.n.get("experts"):  # Most experts have under twice the mean of the routes.
+                    return rows * (self.tuning.tile(_over(2 * rows, experts)) == tile), tiles
                 return _over(rows, tile.rows) * (self.tuning.tile(rows) == tile), tiles
 
             sizes = {"tile_rows": tile.rows, "output_panels": panels, "tile_panels": panels * (1 + gated)}
@@ -155,6 +167,15 @@ class _Step:
             return replace(self.launch("product", grid, **common, **sizes, parts=parts), renamed=renamed)
 
         return [with_tile(tile) for tile in self.tuning.tiles]
+
+    def route(self) -> list[Launch]:
+        across, scratch = _over(self.n["experts"], THREADS), {"choices": 4 * self.height.size(self.plan.sizes)}
+        grids: tuple[Grid, Grid] = (
+            lambda batch: (across, getattr(batch, self.count)),
+            lambda batch: (_over(self.rows(batch), THREADS),),
+        )
+        settings = self.settings | {"threads": THREADS, "count": f"counts.{self.count}"}
+        return [Launch("route", settings | {"sorting": stage}, grid, scratch) for stage, grid in enumerate(grids)]
 
     def heads(self, heads: int, kv_heads: int) -> Launch:
         _require("head dimension", self.n["dim"], KV_BLOCK if kv_heads else 1)

@@ -27,7 +27,13 @@ FOLDER = Path(__file__).parent
 COUNTS = "rows", "outputs", "sequence_pages", "run"
 
 _TEMPLATES = Environment(loader=FileSystemLoader(FOLDER / "wgsl"), line_statement_prefix="#", undefined=StrictUndefined)
-_CONSTANTS = {"PANEL": PANEL, "FLAT_STEP": FLAT_STEP, **vars(inputs), **vars(kernels)}
+_CONSTANTS = {
+    "PANEL": PANEL,
+    "ROUTE_COLUMNS": kernels.PLACE + 1,
+    "FLAT_STEP": FLAT_STEP,
+    **vars(inputs),
+    **vars(kernels),
+}
 _BYTES = {"f32": 4, "u32": 4, "vec2f": 8, "vec2u": 8, "vec4f": 16, "vec4u": 16}
 
 

@@ -1,9 +1,9 @@
 // The kernels in which each element of y, of COLUMNS columns, has a thread and a formula.
 
-#for port in ("x", "other", "rate", "bias", "frequencies", "guesses", "window", "window_stash")
+#for port in ("x", "other", "rate", "bias", "frequencies", "guesses", "window", "window_stash", "scores", "shared_gate", "residual")
 {{ read(port, "f32") }}
 #endfor
-#for port in ("output_rows", "positions", "guess_rows", "sequence_slots")
+#for port in ("output_rows", "positions", "guess_rows", "sequence_slots", "routes")
 {{ read(port, "u32") }}
 #endfor
 {{ read("carries", "vec4u") }}
@@ -30,6 +30,16 @@ fn element(row: u32, column: u32) -> f32 {
     return select(x(source), other(source), column >= WIDTH);
     #elif kernel == "rope_angles"
     return cos_sin(f32(positions(row)) * frequencies(column % PAIRS))[column / PAIRS];
+    #elif kernel == "mix_experts"
+    var best = 0.0;
+    var sums = vec2f();  // Of the weighted experts, and of their weights.
+    for (var rank = 0u; rank < ACTIVE; rank++) {
+        let route = routes((row * ACTIVE + rank) * ROUTE_COLUMNS + PLACE);
+        let score = scores(row * EXPERTS + routes(route * ROUTE_COLUMNS + EXPERT));
+        best = select(best, score, rank == 0u);
+        sums = fma(vec2f(exact_exp(score - best)), vec2f(x(route * COLUMNS + column), 1.0), sums);
+    }
+    return fma(other(at), sigmoid(shared_gate(row)), sums.x / sums.y) + residual(at);
     #elif kernel == "minus_infinity"
     var bits = ~MAGNITUDE;  // No constant may be infinite.
     return bitcast<f32>(bits | INFINITY);

@@ -5,12 +5,16 @@
 //
 // The workgroup stages its input a slab at a time, a span for each thread, in int8 if the matrices are quantised.
 // An RMS norm's weight is applied there. Its factor is common to a row, so that waits for the end.
+//
+// With `routes`, the matrices are stacked experts and the rows are routes. Each route has a workgroup, since only the
+// device knows where an expert's routes start, and those that do not start a tile end at once.
 
 #include "spans.wgsl"
 {{ read("x", "vec4f" if depth % span == 0 else "f32") }}
 {{ read("norm", "vec4f" if depth % span == 0 else "f32") }}
 {{ read("residual", "f32") }}
 {{ read("shortlist", "u32") }}
+{{ read("routes", "u32") }}
 #for part in parts
 {{ write("y%d" % loop.index0, "f32") }}
 #endfor
@@ -31,6 +35,7 @@ struct Piece {
     squares: f32,
 }
 
+var<private> expert: u32;
 var<workgroup> staged: array<Piece, THREADS>;
 var<workgroup> partials: array<f32, THREADS * TILE_PANELS>;
 var<workgroup> partial_squares: array<f32, THREADS>;
@@ -103,7 +108,7 @@ fn added(sum: f32, span: Span, piece: Piece) -> f32 {
 
 // Which row of a matrix gives a column of results.
 fn listed(column: u32, width: u32) -> u32 {
-    return {{"shortlist" if "shortlist" in ports}}(min(column, width - 1u));
+    return {{"expert * width + " if "routes" in ports}}{{"shortlist" if "shortlist" in ports}}(min(column, width - 1u));
 }
 
 // For one of the tile's panels. A gated product has its two matrices in alternate panels.
@@ -139,7 +144,7 @@ fn finish(tile: u32, panel: u32, lane: u32, tile_row: u32, row: u32) {
     if tile >= {{part.first_tile}}u {
         let column = ((tile - {{part.first_tile}}u) * OUTPUT_PANELS + panel) * PANEL + lane;
         if column < {{part.width}}u {
-            let at = row * {{part.stride}}u + listed(column, {{part.width}}u);
+            let at = row * {{part.stride}}u + {{"shortlist" if "shortlist" in ports}}(column);
             set_y{{loop.index0}}(at, value{{" + residual(at)" if "residual" in ports}});
         }
     }
@@ -151,8 +156,17 @@ fn finish(tile: u32, panel: u32, lane: u32, tile_row: u32, row: u32) {
 fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3u) {
     let lane = thread % PANEL;
     let slice = thread / PANEL;
+    #if "routes" in ports
+    let first_row = group.x;
+    if (first_row - routes(first_row * ROUTE_COLUMNS + FIRST)) % TILE_ROWS != 0u {
+        return;
+    }
+    let rows = min(TILE_ROWS, routes(first_row * ROUTE_COLUMNS + END) - first_row);
+    expert = routes(first_row * ROUTE_COLUMNS + EXPERT);
+    #else
     let first_row = group.x * TILE_ROWS;
     let rows = min(TILE_ROWS, {{count}} - first_row);
+    #endif
     var squares = 0.0;  // Of row `lane`.
     #for row in range(tile_rows)
     var sums{{row}} = vec4f();
@@ -161,7 +175,11 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) gro
     for (var slab = 0u; slab < SPANS; slab += SLAB) {
         let spans = min(SLAB, SPANS - slab);
         if thread / SLAB < rows && thread % SLAB < spans {
-            staged[thread] = piece_of(first_row + thread / SLAB, slab + thread % SLAB);
+            var row = first_row + thread / SLAB;
+            #if "routes" in ports and not routed
+            row = routes(row * ROUTE_COLUMNS + ROW);
+            #endif
+            staged[thread] = piece_of(row, slab + thread % SLAB);
         }
         workgroupBarrier();
         for (var span = slice; span < spans; span += SLICES) {

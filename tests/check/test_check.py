@@ -16,6 +16,7 @@ from deltaloom.check.text import check_text
 from deltaloom.engine import job
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.formats.dtypes import Q8_0
 from deltaloom.formats.locate import locate
 from deltaloom.formats.tensor import Tensor
 
@@ -55,6 +56,9 @@ def test_a_long_run_of_zeros_is_damage_and_a_short_one_is_padding(monkeypatch):
     monkeypatch.setattr(weights, "LONGEST_ZEROS", 32)
     rows = {"padded": [1, 1, 1, 0, 0, 0], "holed": [1, 0, 0, 0, 0, 1], "empty": [0, 0], "vector": [0]}
     tensors = {name: Tensor.of(name, np.outer(column, np.ones(8))) for name, column in rows.items()}
+    unscaled = np.array([[0, 0, *range(32)]] * 2, np.uint8)
+    tensors["faint"] = Tensor("faint", Q8_0, (2, 32), lambda start, stop: unscaled[start:stop])
+    assert not tensors["faint"].array().any()
     assert list(weights.find_damage(tensors, 2, lambda *_: None)) == ["holed", "empty"]
 
 

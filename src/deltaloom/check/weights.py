@@ -27,11 +27,13 @@ def find_damage(tensors: Mapping[str, Tensor], threads: int, progress: Progress)
 def _fault(tensor: Tensor) -> str | None:
     zeros, rows = 0, max(PIECE_ELEMENTS // tensor.shape[-1], 1)
     for start in range(0, tensor.rows, rows):
+        stop = min(start + rows, tensor.rows)
         with np.errstate(all="ignore"):
-            values = tensor.floats(start, min(start + rows, tensor.rows))
+            values = tensor.floats(start, stop)
         if not (finite := np.isfinite(values).all(axis=1)).all():
             return f"row {start + finite.argmin()} has a value that is not finite"
-        zeros = 0 if values.any() else zeros + values.size
+        # Tiny weights may be quantised to zeros too, but then some of their bytes are not.
+        zeros = 0 if values.any() or tensor.read(start, stop).any() else zeros + values.size
         if zeros >= LONGEST_ZEROS:
-            return f"it has {zeros:,} zeros in a row, up to row {start + len(values) - 1}"
+            return f"it has {zeros:,} zeros in a row, up to row {stop - 1}"
     return "it is all zeros" if tensor.rows > 1 and zeros == tensor.rows * tensor.shape[-1] else None

@@ -212,6 +212,7 @@ def test_files_saved_on_windows_load(tmp_path):
         ({"output_gate_type": "sigmoid"}, "sigmoid"),
         ({"sliding_window": 4096}, "sliding_window"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        ({"layer_types": ["linear_attention"] * 4}, "no full-attention layer"),
         ({"layer_types": ["full_attention"]}, "1 entries for 4 layers"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "rope_theta should be above 1"),

@@ -36,8 +36,9 @@ def test_both_containers_give_transformers_logits_and_the_same_mtp_head(tmp_path
     np.testing.assert_equal(head_of(file), head_of(folder))
 
 
-def test_attention_that_is_normed_but_not_gated_runs_on_the_cpu(tmp_path):
-    assert_gives_transformers_logits(seeded.write_folder(tmp_path, "qwen3-yarn"), "qwen3-yarn", "cpu")
+@pytest.mark.parametrize("model", [NEXT, "qwen3-yarn"])
+def test_the_cpu_back_end_gives_transformers_logits(tmp_path, model):
+    assert_gives_transformers_logits(seeded.write_folder(tmp_path, model), model, "cpu")
 
 
 def test_yarn_lengthens_the_context_by_its_factor(tmp_path):

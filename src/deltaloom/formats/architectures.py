@@ -155,6 +155,8 @@ def check_spec(spec: ModelSpec, settings: Fields) -> None:
         "query width": (attention.heads * attention.head_dim, LARGEST_SIZE),
         "rotary size": (attention.rotary_dim, attention.head_dim),
     }
+    if "attention" not in spec.layers:
+        raise settings.error("a model with no full-attention layer is not supported")
     if attention.heads % attention.kv_heads:
         raise settings.error(f"{attention.heads} query heads cannot share {attention.kv_heads} KV heads evenly")
     if attention.rotary_dim < 2 or attention.rotary_dim % 2:

@@ -75,7 +75,9 @@ def _ollama_head(gguf: Gguf, architecture: Architecture) -> list[tuple[str, List
     def shifted(norm: Listed) -> Listed:
         return replace(norm, tensor=lambda: plus_one(norm.tensor()))
 
-    around = {f"mtp.{stored.hf}": stored for name, stored in architecture.mtp_tensors.items() if "mtp." in name}
+    around = {
+        f"mtp.{stored.hf}": stored for name, stored in architecture.mtp_tensors.items() if name.startswith("mtp.")
+    }
     head = []
     for origin, listed in gguf.tensors.items():
         if stored := around.get(origin):

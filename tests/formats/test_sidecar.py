@@ -39,6 +39,11 @@ def test_a_sidecar_is_chosen_only_if_it_is_plainly_named_after_the_model(chosen,
     assert choose_sidecar(MODEL, [MODEL, *others, *filter(None, [chosen])]) == chosen
 
 
+@pytest.mark.parametrize("model", ["m-MXFP4_MOE.gguf", "m-UD-TQ1_0.gguf", "m-IQ4_XS-00001-of-00002.gguf"])
+def test_a_models_name_ends_before_any_type_or_part_number(model):
+    assert choose_sidecar(model, [model, "mtp-m-Q8_0.gguf"]) == "mtp-m-Q8_0.gguf"
+
+
 def test_a_trunk_and_the_sidecar_beside_it_are_the_whole_model_with_the_trunks_tables(trunk, sidecar):
     write_split_demo(trunk, sidecar, tensors={"token_embd.weight": np.zeros((832, 256), np.float32)})
     joined, whole = open_checkpoint(trunk), open_checkpoint("demo")

@@ -17,7 +17,7 @@ from deltaloom.formats.tensor import Tensor
 from deltaloom.options import Quant
 
 _DTYPES = {"bfloat16": BF16, "float16": F16, "float32": F32}
-_FP8_MATRICES = ("_proj", "in_proj_qkv", "in_proj_z")  # Those that Qwen's own FP8 checkpoints convert.
+_FP8_MATRICES = ("_proj", "in_proj_qkv", "in_proj_z")  # An estimate: only the checkpoint says which are.
 
 
 def is_config(path: Path) -> bool:

@@ -19,10 +19,9 @@ def read_headers(
     if model != DEMO and is_config(path):
         return path.stem, *read_bare_config(path, quant)
     if name := hub_name(model):
-        from deltaloom.formats import hub, hub_headers  # huggingface_hub is slow to import.
+        from deltaloom.formats.hub_headers import read_uncached  # huggingface_hub is slow to import.
 
-        if not hub.find_cached(*name):
-            network = hub_headers.read_remote(*name, quant)
+        if network := read_uncached(*name, quant):
             return model, *(with_sidecar(network, expanded(mtp), required=True) if mtp else network)
     checkpoint = open_checkpoint(model, quant=quant, mtp=mtp)
     return checkpoint.name, checkpoint.spec, checkpoint.tensors

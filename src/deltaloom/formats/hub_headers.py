@@ -32,9 +32,11 @@ BLOCK_BYTES = 2 << 20  # A header with Qwen3.5's vocabulary takes six.
 _KEPT_BLOCKS = 8  # The header's reader passes twice over each array of strings.
 
 
-def read_remote(repo: str, tag: str | None, quant: Quant | None) -> Network:
-    """The model that `hub.fetch` would download. Its tensors are good only for their types and shapes."""
+def read_uncached(repo: str, tag: str | None, quant: Quant | None) -> Network | None:
+    """The model that `hub.fetch` would download, if any. Its tensors are good only for their types and shapes."""
     with hub.explained(repo):
+        if hub.find_cached(repo, tag):
+            return None
         files = hub.list_files(repo)
         if (name := hub.choose_model(repo, tag, files)) is None:
             return read_bare_config(hub.download_file(repo, "config.json"), quant)

@@ -32,7 +32,9 @@ def locate(model: str | Path) -> tuple[str, Path]:
 def hub_name(model: str | Path) -> tuple[str, str | None] | None:
     """The repository and the tag, if this has the form of a hub name and is no path here."""
     name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
-    if not name or name["repo"].lower().endswith((".gguf", ".safetensors")) or os.path.exists(model):  # noqa: PTH110 - Path.exists raises on a long name.
+    if not name or name["repo"].lower().endswith((".gguf", ".safetensors")):
+        return None
+    if os.path.exists(model):  # noqa: PTH110 - Path.exists raises on a long name.
         return None
     return name["repo"], name["tag"]
 

@@ -6,12 +6,12 @@ from pathlib import Path, PurePosixPath
 
 from deltaloom.formats.gguf_parts import PART
 
-# The tags that we can run, in the order in which one is chosen unasked.
+# The tags that are chosen unasked, best first.
 USUAL_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "BF16", "F16", "F32")
 
 _PREFIX = "mtp-"
 _SUBFOLDER = "MTP"
-_NAME = re.compile(r"(.*?)(?:[-._](?:UD-)?(I?Q[0-9]\w*|B?F16|F32))?\.gguf", re.IGNORECASE | re.DOTALL)
+_NAME = re.compile(r"(.*?)(?:[-._](?:UD-)?([IT]?Q[0-9]\w*|MXFP4\w*|B?F16|F32))?\.gguf", re.IGNORECASE | re.DOTALL)
 _SIZE = re.compile(r"-a?[0-9.]+[kmbt](?=-|$)")
 
 

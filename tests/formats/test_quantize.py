@@ -8,6 +8,7 @@ from deltaloom.formats.dtypes import F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from deltaloom.formats.quantize import quantize
 from deltaloom.formats.tensor import Tensor
 from tests.formats.files import TINY, write_llama_folder
+from tests.models import seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -89,6 +90,13 @@ def test_narrow_matrices_take_smaller_blocks_or_stay_float(tmp_path):
     folder = write_llama_folder(tmp_path, tensors={"model.layers.0.mlp.down_proj.weight": normal(64, 72)})
     tensors = open_checkpoint(folder, quant="q4").tensors
     assert [tensors[name].dtype for name in ("embed_tokens", "lm_head", "layers.0.mlp.down_proj")] == [Q5_0, Q8_0, F32]
+
+
+def test_routers_stay_float_while_their_experts_are_quantised(tmp_path):
+    tensors = open_checkpoint(seeded.write_folder(tmp_path, "qwen3_5_moe"), quant="q8").tensors
+    for layer in range(3):  # The last is the MTP head.
+        names = "router", "shared_gate", "gate_proj", "experts.gate_proj"
+        assert [tensors[f"layers.{layer}.mlp.{name}"].dtype for name in names] == [F32, F32, Q8_0, Q8_0]
 
 
 def test_a_quantised_file_is_left_alone_and_says_so(caplog):

@@ -18,6 +18,7 @@ QUANTS: tuple[Quant, ...] = get_args(Quant)
 
 _CHUNK_ELEMENTS = 1 << 17  # Small enough for an encoder's temporaries to stay in cache; smaller is mostly overhead.
 _NARROW_FALLBACK = {Q4_K: Q5_0, Q6_K: Q8_0}
+_KEPT_FLOAT = ("conv1d", "mlp.router", "mlp.shared_gate")  # All small, and a router's error changes the experts chosen.
 
 
 def quantize(tensor: Tensor, dtype: DType) -> Tensor:
@@ -64,7 +65,7 @@ def quantize_network(spec: ModelSpec, tensors: Mapping[str, Tensor], quant: Quan
         )
     quantized = dict(tensors)
     for name, tensor in tensors.items():
-        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_TYPES and not name.endswith("conv1d"):
+        if len(tensor.shape) == 2 and tensor.dtype in FLOAT_TYPES and not name.endswith(_KEPT_FLOAT):
             dtype = _chosen_type(spec, name, quant)
             if tensor.shape[1] % dtype.block:
                 dtype = _NARROW_FALLBACK.get(dtype, dtype)

@@ -22,8 +22,8 @@ def assert_gives_transformers_logits(path, model, device="reference"):
     np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-3 * expected["largest"])
 
 
-def head_of(path):
-    tensors = open_checkpoint(path).tensors
+def head_of(path, **options):
+    tensors = open_checkpoint(path, **options).tensors
     return {name: tensor.array() for name, tensor in tensors.items() if name.startswith("layers.2.")}
 
 
@@ -44,6 +44,21 @@ def test_the_cpu_back_end_gives_transformers_logits(tmp_path, model):
 def test_yarn_lengthens_the_context_by_its_factor(tmp_path):
     for path in seeded.write_folder(tmp_path, NEXT), seeded.write_converted(tmp_path / "m.gguf", NEXT):
         assert open_checkpoint(path).spec.max_context == 4 * 256
+
+
+def test_yarns_attn_factor_is_ignored_in_both_containers(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B's. transformers does not read it, and the converter writes it as the whole gain."""
+    scaling = seeded.CONFIGS[NEXT]["rope_scaling"] | {"attn_factor": 0.878}
+    assert_gives_transformers_logits(seeded.write_folder(tmp_path, NEXT, {"rope_scaling": scaling}), NEXT)
+    metadata = {"qwen3next.rope.scaling.yarn_attn_factor": 0.878}
+    assert_gives_transformers_logits(seeded.write_converted(tmp_path / "m.gguf", NEXT, metadata), NEXT)
+
+
+def test_yarns_gain_reaches_a_sidecar_that_was_converted_without_yarn(tmp_path):
+    folder = seeded.write_folder(tmp_path, NEXT)
+    plain = dict.fromkeys(key for key in seeded.gguf_metadata(NEXT) if "rope.scaling" in key)
+    sidecar = seeded.write_converted(tmp_path / "mtp.gguf", NEXT, plain)
+    np.testing.assert_equal(head_of(folder, mtp=sidecar), head_of(folder))
 
 
 def test_a_flat_config_loads_as_a_nested_one(tmp_path):

@@ -162,9 +162,12 @@ def _yarn(metadata: Fields, architecture: str) -> rope.Yarn | None:
     if metadata.get(f"{at}.type", str, "") != "yarn":
         return None
     factor, declared = metadata.positive(f"{at}.factor"), metadata.integer(f"{architecture}.context_length")
+    # The converter puts either of two settings here: `attention_factor`, which is the gain, or `attn_factor`, which
+    # transformers and llama.cpp ignore. A value below 1, as in DeepSeek-R1-0528-Qwen3-8B, is the second.
+    key = f"{at}.yarn_attn_factor"
     return rope.Yarn(
         factor=factor,
-        gain=metadata.positive(f"{at}.yarn_attn_factor", rope.yarn_gain(factor)),
+        gain=metadata.positive(key) if metadata.number(key, 0) >= 1 else rope.yarn_gain(factor),
         trained_context=metadata.integer(f"{at}.original_context_length", declared),
         high_turns=metadata.positive(f"{at}.yarn_beta_fast", 32),
         low_turns=metadata.positive(f"{at}.yarn_beta_slow", 1),

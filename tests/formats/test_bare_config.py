@@ -6,7 +6,9 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.bare_config import is_config, read_bare_config
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.dtypes import F32
+from deltaloom.formats.headers import read_headers
 from deltaloom.formats.locate import locate
+from tests.models import seeded
 
 
 @pytest.fixture
@@ -41,6 +43,14 @@ def test_the_config_decides_whether_there_is_an_mtp_head(edited):
     for count in (0, 1, None):
         spec, tensors = read_bare_config(edited(mtp_num_hidden_layers=count))
         assert spec.mtp == ("layers.4.mtp.fc" in tensors) == bool(count)
+
+
+def test_a_config_is_planned_with_the_head_that_mtp_names(tmp_path):
+    config = str(seeded.write_folder(tmp_path, "qwen3_next-yarn") / "config.json")
+    head = seeded.write_converted(tmp_path / "mtp.gguf", "qwen3_next-yarn")
+    assert [read_headers(config, None, mtp)[1].mtp for mtp in (None, head)] == [False, True]
+    with pytest.raises(ModelError, match=r"cannot read .*absent\.gguf"):
+        read_headers(config, None, tmp_path / "absent.gguf")
 
 
 def test_a_config_is_known_by_its_content(edited, tiny_folder):

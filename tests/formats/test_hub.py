@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -34,6 +35,8 @@ class Hub(ThreadingHTTPServer):
         self.cut_at = None  # No byte from here on is sent.
         self.ranges = True  # Whether it heeds a request for part of a file.
         self.refusal = None  # A status and headers, for every request.
+        self.storage = None  # Another server, to which requests for a file's content are redirected.
+        self.tokens = set()  # The Authorization header of each request.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -51,12 +54,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests += 1
+        hub.tokens.add(self.headers.get("Authorization"))
         name = self.path.removeprefix("/o/r/resolve/main/")
         if hub.refusal:
             self.answer(hub.refusal[0], headers=hub.refusal[1])
         elif self.path.split("?")[0] == "/api/models/o/r":
             listing = {"id": "o/r", "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
             self.answer(200, json.dumps(listing).encode())
+        elif hub.storage and self.command == "GET":
+            self.answer(302, headers={"Location": f"http://127.0.0.1:{hub.storage.server_port}{self.path}"})
         elif name in hub.files:
             content = hub.files[name]
             span = self.headers.get("Range") if hub.ranges else None
@@ -79,6 +85,16 @@ def point_at(monkeypatch, port):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
 
 
+@contextmanager
+def serving():
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -87,11 +103,9 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    with Hub() as server:
+    with serving() as server:
         point_at(monkeypatch, server.server_port)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -188,6 +202,16 @@ def test_planning_does_not_take_a_whole_file_for_a_part_of_it(hub, gguf_bytes, m
     hub.files, hub.ranges, hub.cut_at = {"m.gguf": gguf_bytes}, False, 100
     with pytest.raises(ModelError, match=r"Run `hf download o/r m\.gguf` first"):
         report_plan("o/r", {})
+
+
+def test_planning_and_fetching_follow_a_redirect_and_show_the_token_only_to_the_hub(hub, gguf_bytes, monkeypatch):
+    monkeypatch.setattr(hub_headers, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    with serving() as hub.storage:
+        hub.files = hub.storage.files = {"m.gguf": gguf_bytes}
+        assert read_headers("o/r", None, None)[1] == open_checkpoint("o/r").spec
+    assert (hub.tokens, hub.storage.tokens) == ({"Bearer made-up"}, {None})
 
 
 def test_no_sidecar_is_fetched_for_a_model_with_its_own_head(hub, split_files):

@@ -6,6 +6,7 @@ from pathlib import Path
 from deltaloom.formats.bare_config import is_config, read_bare_config
 from deltaloom.formats.checkpoint import open_checkpoint, with_sidecar
 from deltaloom.formats.locate import DEMO, expanded, hub_name
+from deltaloom.formats.mtp import Network
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.options import Quant
@@ -15,13 +16,19 @@ def read_headers(
     model: str, quant: Quant | None, mtp: Path | str | None
 ) -> tuple[str, ModelSpec, Mapping[str, Tensor]]:
     """The first value is the model's name. `model` may also be a bare config."""
-    path = expanded(model)
-    if model != DEMO and is_config(path):
-        return path.stem, *read_bare_config(path, quant)
-    if name := hub_name(model):
-        from deltaloom.formats.hub_headers import read_uncached  # huggingface_hub is slow to import.
+    if model != DEMO and is_config(path := expanded(model)):
+        name, network = path.stem, read_bare_config(path, quant)
+    elif remote := _read_remote(model, quant):
+        name, network = model, remote
+    else:
+        checkpoint = open_checkpoint(model, quant=quant, mtp=mtp)
+        return checkpoint.name, checkpoint.spec, checkpoint.tensors
+    return name, *(with_sidecar(network, expanded(mtp), required=True) if mtp else network)
 
-        if network := read_uncached(*name, quant):
-            return model, *(with_sidecar(network, expanded(mtp), required=True) if mtp else network)
-    checkpoint = open_checkpoint(model, quant=quant, mtp=mtp)
-    return checkpoint.name, checkpoint.spec, checkpoint.tensors
+
+def _read_remote(model: str, quant: Quant | None) -> Network | None:
+    if not (name := hub_name(model)):
+        return None
+    from deltaloom.formats.hub_headers import read_uncached  # huggingface_hub is slow to import.
+
+    return read_uncached(*name, quant)

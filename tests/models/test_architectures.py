@@ -143,6 +143,12 @@ def test_an_old_qwen3_next_file_with_one_input_projection_loads(tmp_path):
     assert_gives_transformers_logits(seeded.write_converted(tmp_path / "m.gguf", NEXT, tensors=fused), NEXT)
 
 
+def test_a_matrixs_own_scale_is_refused_rather_than_dropped(tmp_path):
+    path = seeded.write_converted(tmp_path / "m.gguf", MOE, tensors={"blk.0.ffn_up_exps.scale": np.ones(6, "f")})
+    with pytest.raises(ModelError, match=r"ffn_up_exps\.scale is not supported"):
+        open_checkpoint(path)
+
+
 EXPERT = "model.layers.0.mlp.experts"
 
 

@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 
 from deltaloom import LLM
-from deltaloom.backends.reference import recurrent
+from deltaloom.backends.reference import experts, recurrent
 from deltaloom.check import answers, weights
 from deltaloom.check.report import SAMPLE, check_model
 from deltaloom.check.text import check_text
-from deltaloom.engine import job
-from deltaloom.errors import OptionError
+from deltaloom.engine import job, scheduler
+from deltaloom.errors import ModelError, OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.dtypes import Q8_0
+from deltaloom.formats.dtypes import Q8_0, WEIGHT_TYPES
 from deltaloom.formats.locate import locate
 from deltaloom.formats.tensor import Tensor
+from tests.backends.cases import seeded_matrix
+from tests.backends.harness import Net, single_chunks
+from tests.models import seeded
 
 
 def check(*arguments):
@@ -31,7 +34,7 @@ def test_the_demo_passes_every_check():
     report = json.loads(result.stdout)
     assert (result.returncode, report["passed"], report["damage"]) == (0, True, {})
     assert list(report["same_bits"].values()) == [True] * 3
-    assert len(report["layers"]) == len(open_checkpoint("demo").spec.layers) + 2
+    assert len(report["layers"]) == 2 * len(open_checkpoint("demo").spec.layers) + 2
     assert all(0 < layer["error"] < 0.05 for layer in report["layers"][1:])
     assert 0 < report["accepted"] <= report["drafted"]
 
@@ -51,6 +54,25 @@ def test_a_damaged_file_fails_with_the_tensor_named(tmp_path):
     assert "blk.1.ffn_up.weight: row 3 has a value that is not finite" in result.stdout
 
 
+def test_damage_is_sought_in_the_file_and_not_in_what_quant_makes_of_it(tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    hole = {name: np.zeros_like(seeded.weights("qwen3")[name])}
+    report = check_model(str(seeded.write_folder(tmp_path, "qwen3", tensors=hole)), {"quant": "q6"})
+    assert list(report.damage.values()) == ["it is all zeros"]
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)
+def test_any_word_that_spoils_a_block_is_found_in_its_row(dtype):
+    whole = seeded_matrix(Net(single_chunks(1)), dtype, 4, 512)
+    for at in range(0, dtype.block_bytes - 1, 2):
+        stored = whole.read(0, 4).copy()
+        stored[2, at : at + 2] = 255
+        tensor = replace(whole, read=lambda start, stop, stored=stored: stored[start:stop])
+        with np.errstate(all="ignore"):
+            expected = None if np.isfinite(tensor.array()).all() else "row 2 has a value that is not finite"
+        assert weights._fault(tensor) == expected
+
+
 def test_a_long_run_of_zeros_is_damage_and_a_short_one_is_padding(monkeypatch):
     monkeypatch.setattr(weights, "PIECE_ELEMENTS", 8)
     monkeypatch.setattr(weights, "LONGEST_ZEROS", 32)
@@ -68,6 +90,46 @@ def test_a_kernel_that_differs_from_the_reference_fails_in_its_layers_alone(monk
     report = check_model("demo", {})
     assert all(layer.passed != ("gdn" in layer.layer) for layer in report.layers)
     assert not report.passed and "Please report it" in check_text(report)
+
+
+def test_wrong_experts_fail_however_little_they_add_beside_attention(tmp_path, monkeypatch):
+    faint = {name: values / 1000 for name, values in seeded.weights("qwen3_5_moe").items() if "down_proj" in name}
+    real = experts.expert_matmul
+    monkeypatch.setattr(experts, "expert_matmul", wraps(real)(lambda **operands: real(**operands)[::-1]))
+    report = check_model(str(seeded.write_folder(tmp_path, "qwen3_5_moe", tensors=faint)), {})
+    assert [layer.layer for layer in report.layers if not layer.passed] == ["0 (experts)", "1 (experts)"]
+    assert list(report.same_bits.values()) == [True] * 3
+
+
+def test_logits_that_are_not_numbers_fail_with_the_layers_still_compared(monkeypatch):
+    def refuse(*_):
+        raise ModelError("the model's logits are not numbers")
+
+    monkeypatch.setattr(job.Job, "_generate", refuse)
+    report = check_model("demo", {})
+    assert not report.passed and report.layers and "logits are numbers        FAILED" in check_text(report)
+
+
+def test_a_perplexity_that_is_not_a_number_fails(monkeypatch):
+    monkeypatch.setattr("deltaloom.check.report.measure_perplexity", lambda *_: answers.Perplexity(math.nan, 9, 512))
+    assert not check_model("demo", {}).passed
+
+
+def test_a_cache_folder_is_left_alone(tmp_path):
+    assert check_model("demo", {"cache_dir": tmp_path}).passed and not any(tmp_path.iterdir())
+
+
+def test_every_step_of_the_batched_answer_is_shared(monkeypatch):
+    real, sizes = scheduler.Scheduler.schedule, []
+
+    def counted(self):
+        sizes.append(len(shares := real(self)))
+        return shares
+
+    monkeypatch.setattr(scheduler.Scheduler, "schedule", counted)
+    with LLM("demo", context=2048, slots=2, draft="off") as llm:
+        answers.compare_ways(llm, llm.tokenize(SAMPLE))
+    assert sizes.count(2) >= answers.REPEATED_TOKENS
 
 
 def test_one_wrong_bit_in_a_way_is_found(monkeypatch):

@@ -4,11 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from deltaloom.backends.load import footprint_of
 from deltaloom.engine import sizing
+from deltaloom.engine.budget import plan_memory
 from deltaloom.engine.sizing import FEW_SNAPSHOTS, SAFE_SHARE, SMALL_CONTEXT, USEFUL_CONTEXT, fit
 from deltaloom.errors import OptionError
 from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.options import EngineOptions, check_options
+from tests.backends.test_invariance import MOE, seeded_tensors
 from tests.formats.files import SHARED, needs_shared
 
 MIB, GIB = 2**20, 2**30
@@ -134,6 +137,14 @@ def test_drafting_adds_the_heads_kv_and_rows_of_logits(fitted):
     off, auto, fixed = (fitted(slots=8, draft=draft) for draft in ("off", "auto", 4))
     assert auto.memory.parts["kv"] == 2 * off.memory.parts["kv"]  # The toy has one attention layer of its own.
     assert [each.capacity.outputs for each in (off, auto, fixed)] == [8, 16, 40]
+
+
+def test_a_wide_batch_of_experts_is_announced_at_the_size_that_it_is_loaded():
+    fitted = fit(MOE, seeded_tensors(MOE), {"device": "cpu", "context": 64, "slots": 32, "draft": 15}, 64 * GIB)
+    loaded = plan_memory(
+        footprint_of("cpu", fitted.plan, fitted.threads), fitted.plan.sizes, {}, gguf=False, gpu_apart=False
+    )
+    assert fitted.memory.total_bytes == loaded.total_bytes
 
 
 def test_default_drafting_gives_way_to_a_small_context_and_a_few_snapshots(fitted):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,11 +44,14 @@ def compare_ways(llm: LLM, tokens: Sequence[int]) -> tuple[Reply, dict[str, bool
     first = ask(prompt, max_tokens=NEW_TOKENS)
     whole = ask([*prompt, *first.token_ids], max_tokens=0, score_prompt=True).prompt_scores[len(prompt) - 1 :]
     again = ask(prompt, max_tokens=REPEATED_TOKENS)
-    with ThreadPoolExecutor(3) as pool:
-        _, batched, _ = pool.map(partial(ask, max_tokens=REPEATED_TOKENS), [tokens[1:4], prompt, tokens[5:25]])
+    batched = None
+    if llm.slots > 1:
+        with closing(llm.stream(tokens[1:4], temperature=0, ignore_eos=True)) as companion:
+            next(companion)  # From now on it has a row in every step, until the context is full.
+            batched = ask(prompt, max_tokens=REPEATED_TOKENS)
     expected = first.scores[:REPEATED_TOKENS]
     return first, {
         "as one prompt": whole == first.scores,
         "from the cache": again.scores == expected if again.usage.cached_tokens else None,
-        "in a batch": batched.scores == expected if llm.slots > 1 else None,
+        "in a batch": batched.scores == expected if batched else None,
     }

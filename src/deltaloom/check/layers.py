@@ -1,12 +1,13 @@
-"""Compares a back end with the reference on a model's own weights, a layer at a time.
+"""Compares a back end with the reference on a model's own weights, half a layer at a time.
 
-Each layer gets the reference's input, so an error is that layer's own, and only one layer's weights are in memory.
+Each half gets the reference's input, so an error is its own, a larger term beside it cannot hide one, and a router sees
+the same rows on both sides. Only one half's weights are in memory.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +32,8 @@ Values = dict[str, NDArray[np.float32]]
 
 @dataclass(frozen=True)
 class LayerError:
-    """`error` is relative to what the layer adds to a row. It is the median row's, since a near tie in a router may
-    give one row other experts."""
+    """`error` is relative to what the half adds to a row. It is the median row's, since a near tie in a quantised
+    router may give one row other experts."""
 
     layer: str
     error: float
@@ -47,7 +48,9 @@ def compare_layers(
 ) -> Iterator[LayerError]:
     chunk = Chunk(0, 0, tokens[:TOKENS], (0,), [Draw()] * TOKENS)
     plan = build_plan(model.spec, model.tensors, Capacity(TOKENS, 1, 1, rows=TOKENS, outputs=TOKENS), kv)
-    names = "embedding", *(f"{index} ({kind})" for index, kind in enumerate(model.spec.layers)), "LM head"
+    mlp = "experts" if model.spec.moe else "MLP"
+    halves = (f"{index} ({half})" for index, kind in enumerate(model.spec.layers) for half in (kind, mlp))
+    names = "embedding", *halves, "LM head"
     values: Values = {}
     for done, (name, part) in enumerate(zip(names, _parts(plan), strict=True)):
         progress("Comparing the layers", done, len(names))
@@ -55,7 +58,7 @@ def compare_layers(
             expected = _run(reference, chunk, values)
         with closing(load_program(fitted.device, part, model.tensors, fitted.threads)) as program:
             actual = _run(program, chunk, values)
-        # A layer's first step reads the residual, which it passes on with its own term added.
+        # A half's first step reads the residual, which it passes on with its own term added.
         residual = values[part.steps[0].bindings["x"]] if part.steps[0].layer is not None else 0
         errors = [_norms(actual[key] - rows) / _norms(rows - residual).clip(1e-30) for key, rows in expected.items()]
         yield LayerError(name, float(np.median(errors, axis=1).max()))
@@ -63,8 +66,10 @@ def compare_layers(
 
 
 def _parts(plan: Plan) -> Iterator[Plan]:
-    """A plan for each layer, and for what comes before and after them. What passes between them is input or output."""
-    parts = [tuple(steps) for _, steps in groupby(plan.steps, lambda step: step.layer)]
+    """A plan for each half, and for what comes before and after them. What passes between them is input or output."""
+    norms = accumulate(step.bindings.get("weight", "").endswith("_layernorm") for step in plan.steps)
+    halves = dict(zip(plan.steps, norms, strict=True))  # Each starts with such a norm.
+    parts = [tuple(steps) for _, steps in groupby(plan.steps, lambda step: (step.layer, halves[step]))]
     given = [_read(steps) - _written(steps) for steps in parts]
     passed = {name for names in given for name in names if plan.buffers[name].role is Role.ACTIVATION}
     for steps, inputs in zip(parts, given, strict=True):

@@ -1,5 +1,6 @@
 """Runs the checks in turn, and gathers what a bug ticket needs. A report has no path, and none of the user's text."""
 
+import math
 import platform
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from deltaloom.check.answers import NEW_TOKENS, PROMPT_TOKENS, Perplexity, compa
 from deltaloom.check.layers import LayerError, compare_layers
 from deltaloom.check.weights import find_damage
 from deltaloom.engine.sizing import fit
-from deltaloom.errors import OptionError
+from deltaloom.errors import ModelError, OptionError
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.llm import LLM
 from deltaloom.options import EngineOptions, size_text
@@ -40,6 +41,7 @@ class CheckReport:
     machine: dict[str, str]
     damage: dict[str, str]
     layers: list[LayerError] = field(default_factory=list)
+    finite: bool | None = None  # Whether the model's logits were numbers.
     same_bits: dict[str, bool | None] = field(default_factory=dict)
     perplexity: Perplexity | None = None
     drafted: int = 0  # By the MTP head.
@@ -47,7 +49,8 @@ class CheckReport:
 
     @property
     def passed(self) -> bool:
-        return not self.damage and all(layer.passed for layer in self.layers) and False not in self.same_bits.values()
+        verdicts = not self.damage, self.finite, *(layer.passed for layer in self.layers), *self.same_bits.values()
+        return False not in verdicts
 
 
 def check_model(
@@ -72,24 +75,37 @@ def check_model(
         "device": describe_device(fitted.device),
         "threads": str(fitted.threads),
     }
-    damage = find_damage(model.tensors, fitted.threads, progress)
+    # Quantising would hide a hole, and refuse a NaN without a report.
+    stored = open_checkpoint(name, mtp=options.get("mtp")) if options.get("quant") else model
+    damage = find_damage(stored.tensors, fitted.threads, progress)
     report = CheckReport(Path(model.name).name, model.spec.architecture, dict(types.most_common()), machine, damage)
     if damage:
         return report
     with LLM(name, progress=progress, **options) as llm:
-        reply, same_bits = compare_ways(llm, sample)
-        report = replace(report, same_bits=same_bits, perplexity=measure_perplexity(llm, tokens, progress))
-    if fitted.capacity.shortlist:
-        report = replace(report, drafted=reply.usage.drafted_tokens, accepted=reply.usage.accepted_tokens)
+        try:
+            reply, same_bits = compare_ways(llm, sample)
+        except ModelError:  # The engine blames the file for logits that are not numbers. The layers can tell more.
+            report = replace(report, finite=False)
+        else:
+            perplexity = measure_perplexity(llm, tokens, progress)
+            report = replace(
+                report, finite=not math.isnan(perplexity.value), same_bits=same_bits, perplexity=perplexity
+            )
+            if fitted.capacity.shortlist:
+                report = replace(report, drafted=reply.usage.drafted_tokens, accepted=reply.usage.accepted_tokens)
     return replace(report, layers=list(compare_layers(model, fitted, options.get("kv") or "f16", sample, progress)))
 
 
 def _with_defaults(options: EngineOptions, model: ModelFiles) -> EngineOptions:
-    """Room for three sequences, and one draft in every step, since a first draft's chance is the usual figure."""
-    defaults: EngineOptions = {"context": min(WINDOW, model.spec.max_context), "slots": 3, "snapshots": 3, "draft": 1}
+    """Room for two sequences, and one draft in every step, since a first draft's chance is the usual figure.
+
+    There is no cache folder: it would spare the first answer its prompt, and lose the user's checkpoints to ours.
+    """
+    defaults: EngineOptions = {"context": min(WINDOW, model.spec.max_context), "slots": 2, "snapshots": 3, "draft": 1}
     if model.spec.mtp:
         defaults["drafter"] = "mtp"
     options = defaults | options
+    options["cache_dir"] = None
     if (options.get("context") or 0) < PROMPT_TOKENS + NEW_TOKENS:
         raise OptionError(f"the check needs a context of {PROMPT_TOKENS + NEW_TOKENS} tokens or more")
     return options

@@ -22,12 +22,15 @@ def check_text(report: CheckReport) -> str:
 def _findings(report: CheckReport) -> Iterator[tuple[str, str]]:
     yield "file", _VERDICTS[not report.damage]
     yield from (("", f"{tensor}: {fault}") for tensor, fault in report.damage.items())
-    if not report.perplexity:
+    if report.damage:
         return
     wrong = [layer for layer in report.layers if not layer.passed]
     yield "kernels", _VERDICTS[not wrong]
     for layer in wrong or [max(report.layers, key=lambda layer: layer.error)]:
         yield "", f"{'' if wrong else 'at worst, '}layer {layer.layer} is {layer.error:.2%} from the reference"
+    yield "logits are numbers", _VERDICTS[report.finite]
+    if not report.perplexity:
+        return
     yield from ((f"same bits {way}", _VERDICTS[same]) for way, same in report.same_bits.items())
     scored = f"{report.perplexity.tokens:,} tokens, in windows of {report.perplexity.window:,}"
     yield "perplexity", f"{report.perplexity.value:,.3f} over {scored}"
@@ -39,6 +42,6 @@ def _advice(report: CheckReport) -> str:
     if report.damage:
         return "The file is damaged. Fetch or convert it again."
     return (
-        f"This machine does not compute the model as it should: the same bits every way, and each layer within "
-        f"{LARGEST_ERROR:.0%}. Please report it, with this output."
+        f"This machine does not compute the model as it should: logits that are numbers, the same bits every way, and "
+        f"each layer within {LARGEST_ERROR:.0%}. Please report it, with this output."
     )

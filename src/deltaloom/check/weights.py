@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltaloom.backends.program import Progress
 from deltaloom.formats.tensor import Tensor
@@ -28,12 +30,26 @@ def _fault(tensor: Tensor) -> str | None:
     zeros, rows = 0, max(PIECE_ELEMENTS // tensor.shape[-1], 1)
     for start in range(0, tensor.rows, rows):
         stop = min(start + rows, tensor.rows)
-        with np.errstate(all="ignore"):
-            values = tensor.floats(start, stop)
-        if not (finite := np.isfinite(values).all(axis=1)).all():
+        stored = tensor.read(start, stop)
+        if not _has_finite_units(tensor, stored) and not (finite := _finite_rows(tensor, stored)).all():
             return f"row {start + finite.argmin()} has a value that is not finite"
         # Tiny weights may be quantised to zeros too, but then some of their bytes are not.
-        zeros = 0 if values.any() or tensor.read(start, stop).any() else zeros + values.size
+        zeros = 0 if stored.any() else zeros + len(stored) * tensor.shape[-1]
         if zeros >= LONGEST_ZEROS:
             return f"it has {zeros:,} zeros in a row, up to row {stop - 1}"
     return "it is all zeros" if tensor.rows > 1 and zeros == tensor.rows * tensor.shape[-1] else None
+
+
+def _has_finite_units(tensor: Tensor, stored: NDArray[np.uint8]) -> bool:
+    """Saves decoding. A block is finite if its f16 units are, so one made of the largest words stands for all."""
+    dtype = tensor.dtype
+    if dtype.block == 1 or dtype.block_bytes % 2:
+        return False
+    largest = (stored.view(np.uint16).reshape(-1, dtype.block_bytes // 2) & 0x7FFF).max(axis=0, keepdims=True)
+    return bool(_finite_rows(tensor, largest.view(np.uint8)).all())
+
+
+def _finite_rows(tensor: Tensor, stored: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    with np.errstate(all="ignore"):
+        values = replace(tensor, read=lambda *_: stored).floats(0, len(stored))
+    return np.asarray(np.isfinite(values).all(axis=1))

@@ -137,8 +137,8 @@ def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callab
     def with_drafts(capacity: Capacity) -> Capacity:
         # Deep drafts pay only in a small batch.
         rows = max(capacity.slots + depth, 2 * capacity.slots) if draft == "auto" else capacity.slots * (depth + 1)
-        outputs = min(max(capacity.outputs, rows), capacity.rows)
         step_rows = EXPERT_STEP_ROWS if spec.moe else capacity.rows
+        outputs = min(max(capacity.outputs, rows), step_rows)
         return replace(capacity, rows=step_rows, outputs=outputs, depth=depth, shortlist=shortlist)
 
     return Drafting(adaptive=draft == "auto", lookup=drafter != "mtp"), with_drafts

@@ -56,9 +56,9 @@ def test_a_damaged_file_fails_with_the_tensor_named(tmp_path):
 
 def test_damage_is_sought_in_the_file_and_not_in_what_quant_makes_of_it(tmp_path):
     name = "model.layers.1.mlp.up_proj.weight"
-    hole = {name: np.zeros_like(seeded.weights("qwen3")[name])}
-    report = check_model(str(seeded.write_folder(tmp_path, "qwen3", tensors=hole)), {"quant": "q6"})
-    assert list(report.damage.values()) == ["it is all zeros"]
+    spoilt = {name: seeded.weights("qwen3")[name] * np.nan}
+    report = check_model(str(seeded.write_folder(tmp_path, "qwen3", tensors=spoilt)), {"quant": "q6"})
+    assert list(report.damage.values()) == ["row 0 has a value that is not finite"]
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES, ids=str)

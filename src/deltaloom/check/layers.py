@@ -25,7 +25,7 @@ from deltaloom.plan.inputs import Capacity
 from deltaloom.plan.plan import Plan, Step
 
 TOKENS = 32
-LARGEST_ERROR = 0.1  # Int8 activations give up to a third of this, and a wrong kernel about 1.
+LARGEST_ERROR = 0.2  # Int8 activations and KV give up to a quarter of this, and a wrong kernel about 1.
 
 Values = dict[str, NDArray[np.float32]]
 

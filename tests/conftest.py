@@ -1,7 +1,6 @@
 """Fixtures that several packages' tests share."""
 
 import json
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,23 +17,6 @@ from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.formats.tokenizer import Tokenizer
 
 TINY = Path(__file__).parent / "data" / "tiny-hybrid"
-
-# Each type takes seconds to compile for each target. These run on this processor and are decoded on the GPU; in
-# portable code and in the GPU's products, a type with levels and one with two mins stand for the rest.
-REDUNDANT_TYPES = re.compile(
-    r"test_kernels.*\[(cpu-emulated.*(Q2_K|IQ4_XS)"
-    r"|(cpu-plain|cpu-emulated|vulkan-(?!embed)).*(Q[45]_1|Q3_K|IQ4_NL|MXFP4|FLAT))"
-)
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--all-types", action="store_true", help="run every tensor type on every back end")
-
-
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not config.getoption("--all-types"):
-        config.hook.pytest_deselected(items=[item for item in items if REDUNDANT_TYPES.search(item.nodeid)])
-        items[:] = [item for item in items if not REDUNDANT_TYPES.search(item.nodeid)]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -66,7 +66,8 @@ LEVELS: dict[DType, tuple[int, ...]] = {
 }
 
 FLOAT_TYPES = (F32, F16, BF16)
-WEIGHT_TYPES = (*FLOAT_TYPES, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, *LEVELS)
+COMMON_TYPES = (*FLOAT_TYPES, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K)  # All that safetensors and most GGUF files need.
+WEIGHT_TYPES = (*COMMON_TYPES, Q4_1, Q5_1, Q2_K, Q3_K, *LEVELS)
 
 
 def index_bits(dtype: DType) -> int:

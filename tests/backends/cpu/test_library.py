@@ -14,7 +14,7 @@ from deltaloom.backends.cpu.native import link
 from deltaloom.backends.cpu.panels import panels_of
 from deltaloom.backends.program import silent
 from deltaloom.errors import DeltaloomError
-from deltaloom.formats.dtypes import F32, Q4_K, Q8_0
+from deltaloom.formats.dtypes import COMMON_TYPES, Q3_K
 
 SECOND_START = """
 import sys
@@ -36,14 +36,14 @@ class Starts:
     """Starts the library as a new process would, over an empty cache. Its compiler hands over finished code."""
 
     def __init__(self, monkeypatch, folder):
-        library.prepare(host_isa(), (F32, Q8_0, Q4_K), os.cpu_count() or 1, silent)
+        library.prepare(host_isa(), (*COMMON_TYPES, Q3_K), os.cpu_count() or 1, silent)
         self.kernels, self.folder = library._libraries[host_isa()], folder
         monkeypatch.setattr(library, "_libraries", {})
         monkeypatch.setattr(library, "catalogue", lambda _, dtypes: catalogue(host_isa(), dtypes))
         monkeypatch.setattr(workshop, "build", self._build)
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
 
-    def compiles(self, isa=None, dtypes=(F32, Q8_0)):
+    def compiles(self, isa=None, dtypes=COMMON_TYPES):
         """The variants that the start compiled."""
         isa, self.built = isa or host_isa(), []
         library._libraries.clear()
@@ -70,12 +70,12 @@ def test_a_second_process_compiles_nothing_and_never_imports_numba(starts):
     assert (second.stdout, second.stderr, second.returncode) == ("Loading weights False\n", "", 0)
 
 
-def test_a_type_is_compiled_when_a_model_first_needs_it_and_joins_the_others(starts):
-    assert "Q4_K" not in repr(starts.compiles())
-    added = starts.compiles(dtypes=[Q4_K])
-    assert variant("matmul.matmul", panels_of(host_isa(), Q4_K)) in added
-    assert all(code.constant.dtype.block == Q4_K.block for code in added)
-    assert not starts.compiles(dtypes=[F32, Q8_0, Q4_K])
+def test_a_rare_type_is_compiled_when_a_model_first_needs_it_and_joins_the_others(starts):
+    assert "Q3_K" not in repr(starts.compiles())
+    added = starts.compiles(dtypes=[Q3_K])
+    assert variant("matmul.matmul", panels_of(host_isa(), Q3_K)) in added
+    assert all(code.constant.dtype.block == Q3_K.block for code in added)
+    assert not starts.compiles(dtypes=[*COMMON_TYPES, Q3_K])
 
 
 def test_an_edit_to_any_source_of_a_kernel_compiles_again(starts, monkeypatch, tmp_path):

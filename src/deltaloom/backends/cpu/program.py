@@ -19,6 +19,7 @@ from deltaloom.backends.cpu.tiling import SEGMENT, TAPE_WORDS
 from deltaloom.backends.host import HostProgram
 from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import PlanError
+from deltaloom.formats.dtypes import COMMON_TYPES
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.buffers import Role, Sizes
 from deltaloom.plan.inputs import Extent
@@ -46,7 +47,8 @@ class CpuProgram(HostProgram):
         scratch_bytes = footprint.scratch_bytes(plan.sizes)
 
         weights = {name: tensors[name] for name, buffer in plan.used.items() if buffer.role is Role.WEIGHT}
-        library.prepare(isa, {tensor.dtype for tensor in weights.values()}, threads, progress, compiler_bytes)
+        dtypes = {*COMMON_TYPES, *(tensor.dtype for tensor in weights.values())}  # The rest would double a first start.
+        library.prepare(isa, dtypes, threads, progress, compiler_bytes)
         self.numerics = f"cpu {isa.dot} {isa.lanes} {library.source_hash(isa)}"
         self._memory = Memory(footprint.blocks, plan.sizes)
         load_weights(isa, self._memory, weights, threads, progress)

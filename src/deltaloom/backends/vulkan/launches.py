@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from deltaloom.backends.vulkan.panels import PANEL, Panels
 from deltaloom.backends.vulkan.tuning import Tile, Tuning
 from deltaloom.errors import DeviceError
-from deltaloom.plan.inputs import PAGE_TOKENS
+from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS, ROWS
 from deltaloom.plan.kernels import KV_BLOCK
 from deltaloom.plan.plan import Plan, Step
 
@@ -111,8 +111,9 @@ class _Step:
         shape = {name: size for name, size in self.n.items() if name not in _CAPACITIES}
         self.settings: dict[str, Any] = {"stash_rows": 0, **shape, **step.params}
         _, result = step.writes[-1]
-        self.height = plan.buffers[result].shape[0]
-        self.count = "outputs" if self.height.name == "outputs" else "rows"
+        height = plan.buffers[result].shape[0]
+        self.height = height if height.name in (ROWS.name, OUTPUTS.name) else ROWS  # A state's height is no batch's.
+        self.count = self.height.name
 
     def rows(self, batch: Batch) -> int:
         """Of the result, which may have one for each route."""

@@ -1,6 +1,7 @@
 """Fixtures that several packages' tests share."""
 
 import json
+import signal
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.formats.tokenizer import Tokenizer
 
 TINY = Path(__file__).parent / "data" / "tiny-hybrid"
+
+
+def pytest_configure() -> None:
+    """A job in a shell's background ignores Ctrl-C, and so would the processes that tests send it to."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -36,9 +36,9 @@ ISAS = {
     "plain": replace(host_isa(), dot="plain", lanes=4, tile_rows=4, signed_bytes=True, streaming=ZEN_3),
     "emulated-vnni": replace(host_isa(), dot="plain", lanes=16, tile_rows=6, signed_bytes=False, streaming=ONE_STREAM),
 }
-_TESTED = list(ISAS)
+TESTED_ISAS = list(ISAS)
 if host_isa().dot == "vnni":  # It needs no emulation, and can run the code of AVX2.
-    ISAS["avx2"], _TESTED[-1] = Isa("pairs", 8, 4, True, "haswell", ""), "avx2"
+    ISAS["avx2"], TESTED_ISAS[-1] = Isa("pairs", 8, 4, True, "haswell", ""), "avx2"
 
 
 def reference(plan: Plan, tensors: Mapping[str, Tensor], threads: int = 1) -> Program:
@@ -54,7 +54,7 @@ def on_vulkan(plan: Plan, tensors: Mapping[str, Tensor], threads: int = 1) -> Pr
 
 
 # Every entry is held to the reference by the whole suite.
-BACKENDS: dict[str, Backend] = {f"cpu-{isa}": on_cpu(isa) for isa in _TESTED} | {"vulkan": on_vulkan}
+BACKENDS: dict[str, Backend] = {f"cpu-{isa}": on_cpu(isa) for isa in TESTED_ISAS} | {"vulkan": on_vulkan}
 
 
 def fetch(program: Program, name: str) -> NDArray[Any]:

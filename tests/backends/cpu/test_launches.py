@@ -2,14 +2,16 @@ import numpy as np
 import pytest
 
 from deltaloom.backends.cpu import library, team
+from deltaloom.backends.program import silent
 from deltaloom.backends.step import Chunk, Draw
 from deltaloom.errors import ModelError, PlanError
+from deltaloom.formats.dtypes import WEIGHT_TYPES
 from deltaloom.plan import kernels as op
 from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.inputs import OUTPUTS
 from tests.backends import cases
 from tests.backends.cases import CHAINS, FEW_ROWS, PAGED, RECURRENT, SINGLE_KERNELS, case
-from tests.backends.harness import ISAS, Net, on_cpu, single_chunks
+from tests.backends.harness import ISAS, TESTED_ISAS, Net, on_cpu, single_chunks
 
 FENCE = 1 << 16
 
@@ -55,7 +57,7 @@ def full_slab(dtype):
     return net
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", TESTED_ISAS)
 def test_kernels_write_nothing_outside_the_scratch_that_they_ask_for(monkeypatch, isa):
     fences = []
 
@@ -70,6 +72,7 @@ def test_kernels_write_nothing_outside_the_scratch_that_they_ask_for(monkeypatch
     nets = {case.name: case.net() for case in (*SINGLE_KERNELS, *CHAINS) if case.name.startswith(users)}
     nets |= {f"sample-{vocab}": widest_draws(vocab) for vocab in (2, 33, 64, 1001)}
     nets |= {f"slab-{dtype}": full_slab(dtype) for dtype in cases.BLOCK_TYPES}
+    library.prepare(ISAS[isa], WEIGHT_TYPES, 2, silent)  # At once, since each compilation starts its own processes.
     for name, net in nets.items():
         net.run(on_cpu(isa), threads=1)
         assert fences and all((fence == 0xA5).all() for fence in fences), name

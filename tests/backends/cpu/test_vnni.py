@@ -11,7 +11,7 @@ from functools import cache
 import llvmlite.binding as llvm
 import pytest
 
-from deltaloom.backends.cpu import library
+from deltaloom.backends.cpu import library, program
 from deltaloom.backends.cpu.compiler import optimised_module
 from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.cpu.launches import variant
@@ -94,6 +94,7 @@ def test_the_intrinsics_get_their_operands_in_the_order_that_the_manual_defines(
         cases.case(cases.matmul, single_chunks(14), dtype, cases.random_blocks, 37, 1280).net(),
         cases.case(cases.extreme_matmul, single_chunks(16), dtype).net(),
     ]
+    monkeypatch.setattr(program, "COMMON_TYPES", ())  # The other types would take a minute to compile.
     expected = [net.run(on_cpu("emulated-vnni"))["y"] for net in nets]
     portable, replaced = library.function, set()
 

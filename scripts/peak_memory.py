@@ -26,6 +26,10 @@ ANSWER_TOKENS = 16
 WORDS = "fox", "key", "bell", "cave", "red", "river", "once", "story"
 
 
+def metric(http: httpx2.Client, name: str) -> float:
+    return float(re.findall(rf"^deltaloom_{name} (\S+)", http.get("/metrics").text, re.M)[0])
+
+
 def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: int, turns: int) -> None:
     def completion(seed: int) -> dict[str, object]:
         prompt = random.Random(seed).choices(range(vocab), k=max(context - ANSWER_TOKENS, 1))
@@ -66,7 +70,8 @@ def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: i
             body = completion(seed) | {"stream": True, "n": 4}
             if waiting.enter_context(http.stream("POST", "/v1/completions", json=body)).status_code == 429:
                 break
-    time.sleep(0.5)  # For those to be cancelled.
+    while metric(http, "queue_bytes"):  # They are cancelled once the step ends, which may take a large model seconds.
+        time.sleep(0.05)
     largest = "1" * (text_bytes(context) - 1000), "fox " * (body_bytes(context) // 4 - 100) + "🦊"
     assert {chat(text) for text in (*largest, [{"text": "fox " * (1 + context // 4000)}] * 8000)} == {400}
 
@@ -82,7 +87,7 @@ def main(model: Model, turns: int = 0, *, engine: EngineOptions) -> None:
         httpx2.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=None, limits=limits, trust_env=False) as http,
     ):
         fill(http, fitted.plan.sizes["vocab"], **sizes, turns=turns)
-        announced = float(re.findall(r"^deltaloom_memory_announced_bytes (\S+)", http.get("/metrics").text, re.M)[0])
+        announced = metric(http, "memory_announced_bytes")
         peak = server.child.peak_memory()
     print(json.dumps({"announced_bytes": int(announced), "peak_bytes": peak, "share": peak / announced}))
 

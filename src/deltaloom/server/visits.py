@@ -2,7 +2,7 @@
 
 import logging
 import re
-from asyncio import CancelledError
+from asyncio import CancelledError, Lock, sleep
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -38,6 +38,7 @@ class Visits:
     backlog: Backlog
     metrics: Metrics
     paths: Sequence[str]  # Any other is the client's text, which is neither logged nor a label.
+    _turnstile: Lock = field(default_factory=Lock)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -50,6 +51,10 @@ class Visits:
             await send(message)
 
         try:
+            if scope["path"] not in POLLED:
+                # A burst starts one by one, so that polls and running streams get their turns in between.
+                async with self._turnstile:
+                    await sleep(0)
             await self.app(scope, receive, noting)
         except (Exception, CancelledError) as error:  # The latter, when the time to drain is up.
             clear_frames(error.__traceback__)  # They hold the body, in a cycle that might not be collected for long.

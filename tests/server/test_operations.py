@@ -172,6 +172,21 @@ def test_a_request_leaves_nothing_for_the_garbage_collector(cold, stream, then):
         gc.enable()
 
 
+def test_a_poll_does_not_wait_for_a_burst_of_requests_to_start(cold):
+    app, answered = create_app(cold), []
+
+    async def get(path):
+        scope = {"type": "http", "method": "GET", "path": path, "query_string": b""}
+        await app(scope | {"headers": [(b"host", b"localhost")]}, AsyncMock(), AsyncMock())
+        answered.append(path)
+
+    async def burst():
+        await asyncio.gather(*map(get, ["/v1/models"] * 20 + ["/health"]))
+
+    asyncio.run(burst())
+    assert answered == ["/health"] + ["/v1/models"] * 20
+
+
 def test_logprobs_are_written_off_the_event_loop_and_sent_in_chunks(cold, monkeypatch, stream):
     threads, real, send = set(), cold.token_bytes, AsyncMock()
     monkeypatch.setattr(cold, "token_bytes", lambda token: threads.add(threading.current_thread()) or real(token))

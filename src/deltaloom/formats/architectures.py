@@ -142,6 +142,10 @@ def find_architecture(settings: Fields, key: str, known: Mapping[str, Architectu
     return known[name]
 
 
+def architecture_of(spec: ModelSpec) -> Architecture:
+    return next(known for known in ARCHITECTURES if known.name == spec.architecture)
+
+
 def interleaved_layers(count: int, interval: int) -> tuple[LayerKind, ...]:
     """GDN layers, with attention at every `interval`th."""
     return tuple("gdn" if (index + 1) % interval else "attention" for index in range(count))

@@ -4,11 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltaloom.formats.architectures import Architecture, Stored
+from deltaloom.formats.dtypes import I32
 from deltaloom.formats.rows import stacked, unwoven
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.stored import Listed, as_floats
@@ -80,6 +83,14 @@ def _parts(name: str, listed: Listed, spec: ModelSpec) -> dict[str, Tensor]:
         gate, up = split(moe.experts, moe.intermediate, moe.intermediate)
         return {"mlp.experts.gate_proj": gate, "mlp.experts.up_proj": up}
     return {name: tensor}
+
+
+def part_rows(name: str, rows: int, spec: ModelSpec) -> dict[str, NDArray[np.int32]]:
+    """Which rows of a tensor make each of its parts. Taking apart a column of row numbers tells."""
+    column = np.arange(rows, dtype=np.int32)[:, None].view(np.uint8)
+    numbers = Tensor(name, I32, (rows, 1), lambda start, stop: column[start:stop])
+    parts = _parts(name, Listed(Path(), name, lambda: numbers), spec)
+    return {part: tensor.read(0, tensor.rows).view(np.int32).ravel() for part, tensor in parts.items()}
 
 
 def _stacked_experts(numbered: list[tuple[int, Listed]], spec: ModelSpec) -> Tensor:

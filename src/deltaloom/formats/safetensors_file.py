@@ -1,11 +1,17 @@
 """The safetensors container: where each tensor lies.
 
-The `safetensors` package maps the whole file and does not tell offsets, so the header is read here.
+The `safetensors` package maps the whole file, does not tell offsets, and writes only what is all in memory. So the
+header is read and written here.
 """
 
+import json
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.dtypes import FLOAT_TYPES, DType
@@ -57,7 +63,11 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_safetensors(path: Path) -> list[TensorEntry]:
-    """Reads the header, and checks that the file is long enough for its tensors."""
+    return read_header(path)[0]
+
+
+def read_header(path: Path) -> tuple[list[TensorEntry], Fields]:
+    """The tensors and the metadata. Checks that the file is long enough for its tensors."""
     file = WeightFile.at(path)
     with path.open("rb") as stream:
         header_bytes = int.from_bytes(stream.read(8), "little")
@@ -83,4 +93,31 @@ def read_safetensors(path: Path) -> list[TensorEntry]:
             raise header.error(f"tensor {entry.name} overlaps another. Download or copy the file again.")
         file.check_holds(entry.name, entry.offset, entry.size)
         end = entry.offset + entry.size
-    return entries
+    return entries, header.section("__metadata__")
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A tensor to write. Its `size` bytes come in `pieces`, which are asked for only when their turn comes."""
+
+    type_name: str
+    shape: tuple[int, ...]
+    size: int
+    pieces: Iterable[NDArray[np.generic]]
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Outgoing], metadata: Mapping[str, str]) -> None:
+    """Writes a new file. Wider types go first, so that every tensor is aligned for readers that map it."""
+    names = sorted(tensors, key=lambda name: -tensors[name].size / max(math.prod(tensors[name].shape), 1))
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        header[name] = {"dtype": tensor.type_name, "shape": tensor.shape, "data_offsets": (end, end + tensor.size)}
+        end += tensor.size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("xb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.writelines(np.ascontiguousarray(piece).data for piece in tensors[name].pieces)

@@ -1,0 +1,181 @@
+"""LoRA adapters, which are in PEFT's format on disk and in the order of the model's own matrices in memory."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deltaloom.errors import ModelError
+from deltaloom.formats.checkpoint import ModelFiles
+from deltaloom.formats.dtypes import F32
+from deltaloom.formats.hf_config import load_config
+from deltaloom.formats.peft_config import MERGE_IN_PEFT, lora_settings, read_lora_config
+from deltaloom.formats.peft_modules import Module, peft_modules
+from deltaloom.formats.safetensors_file import Outgoing, TensorEntry, read_header, write_safetensors
+from deltaloom.formats.spec import ModelSpec
+from deltaloom.formats.tensor import Tensor
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_PICKLE_FILE = "adapter_model.bin"
+_VERSION_KEY, _VERSION = "deltaloom_adapter_version", "1"
+_WRAPPER = "base_model.model."  # PEFT's prefix to the names in transformers' model.
+_FACTOR = re.compile(r"(?P<path>(?:model\.|language_model\.)*(?P<module>.+))\.lora_(?P<factor>[AB])\.weight")
+_SKIPPED = re.compile(r"(?:model\.|language_model\.)*(?:visual|mtp)\.")  # Neither bears on the text that is generated.
+_REFUSED = {
+    "lora_magnitude_vector": "DoRA",
+    ".bias": "a bias",
+    "embed_tokens": "a change to the embedding",
+    "lm_head": "a change to the output head",
+    ".experts.": "LoRA on routed experts",
+    ".mlp.gate.": "LoRA on the router",
+    "shared_expert_gate": "LoRA on the shared expert's gate",
+    "conv1d": "LoRA on the convolution",
+}
+
+
+@dataclass(frozen=True)
+class Lora:
+    """y += scale * (x @ down.T) @ up.T"""
+
+    down: NDArray[np.float32]  # [rank, depth]
+    up: NDArray[np.float32]  # [width, rank]
+    scale: float
+
+
+Adapter = Mapping[str, Lora]  # By canonical matrix name, with rows and columns in that matrix's order.
+
+
+@dataclass(frozen=True)
+class _StoredLora:
+    module: Module
+    down: Tensor
+    up: Tensor
+    scale: float
+
+
+def projections(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> list[str]:
+    """The matrices that an adapter may change: those of the trunk's attention, GDN and MLP or shared expert."""
+    return [name for module in peft_modules(spec).values() for name in module.rows if name in tensors]
+
+
+def adapter_ranks(folder: Path, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """The rank for each matrix that the adapter changes. It checks all but the values, which it does not read."""
+    return {name: each.down.rows for each in _open(folder, spec) for name in each.module.rows if name in tensors}
+
+
+def read_adapter(folder: Path, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Adapter:
+    """Refuses an adapter that does not fit the model, or that holds anything but LoRA on its `projections`."""
+    adapter: dict[str, Lora] = {}
+    for each in _open(folder, spec):
+        down, up = (_finite(factor, folder / WEIGHTS_FILE) for factor in (each.down, each.up))
+        down = down.take(each.module.columns, axis=1)
+        adapter |= {name: Lora(down, up[at], each.scale) for name, at in each.module.rows.items() if name in tensors}
+    return adapter
+
+
+def write_adapter(folder: Path, adapter: Adapter, source: ModelFiles) -> None:
+    """Writes PEFT's two files into an empty folder, under the names that `AutoModelForCausalLM` has."""
+    modules = {name: module for name, module in peft_modules(source.spec).items() if module.rows.keys() & adapter}
+    if not adapter or adapter.keys() - {name for module in modules.values() for name in module.rows}:
+        raise ValueError("an adapter should change some of the model's projections, and nothing else")
+    joined = {name: _joined(module, adapter) for name, module in modules.items()}
+    factors = {
+        f"{_WRAPPER}model.{name}.lora_{letter}.weight": Outgoing(F32.name, factor.shape, factor.nbytes, [factor])
+        for name, lora in joined.items()
+        for letter, factor in (("A", lora.down), ("B", lora.up))
+    }
+    settings = lora_settings(source.name, {name: (len(lora.down), lora.scale) for name, lora in joined.items()})
+    write_safetensors(folder / WEIGHTS_FILE, factors, {_VERSION_KEY: _VERSION})
+    (folder / CONFIG_FILE).write_bytes(json.dumps(settings, indent=2).encode() + b"\n")
+
+
+def _joined(module: Module, adapter: Adapter) -> Lora:
+    """The module's LoRA, in transformers' order. Each part of a fused module takes its own share of the rank."""
+    parts = [(at, adapter[name]) for name, at in module.rows.items() if name in adapter]
+    rank, scales = sum(len(lora.down) for _, lora in parts), [lora.scale for _, lora in parts]
+    scale = max(scales, key=abs)
+    down, up = np.zeros((rank, module.depth), np.float32), np.zeros((module.width, rank), np.float32)
+    start = 0
+    for at, lora in parts:
+        share = slice(start, start := start + len(lora.down))
+        down[share, module.columns] = lora.down
+        up[at, share] = lora.up if lora.scale == scale else lora.up * (lora.scale / scale)
+    return Lora(down, up, scale)
+
+
+def _open(folder: Path, spec: ModelSpec) -> list[_StoredLora]:
+    try:
+        _check_files(folder)
+        config = read_lora_config(load_config(folder / CONFIG_FILE))
+        entries, metadata = read_header(folder / WEIGHTS_FILE)
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or folder}: {error.strerror or error}") from error
+    if metadata.get(_VERSION_KEY, str, _VERSION) != _VERSION:
+        raise metadata.error("it was written by a later version of deltaloom. Upgrade to read it.")
+    modules = peft_modules(spec)
+    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    paths = {}
+    for entry in entries:
+        if _SKIPPED.match(key := entry.name.removeprefix(_WRAPPER)):
+            continue
+        if not (named := _FACTOR.fullmatch(key)) or (name := named["module"]) not in modules:
+            raise _refusal(entry, is_factor=bool(named))
+        if named["factor"] in found[name]:
+            raise entry.error(f"gives {name} twice")
+        paths[name] = named["path"]
+        _check_shape(entry, named["factor"], modules[name], config.rank.of(paths[name]))
+        found[name][named["factor"]] = entry.tensor()
+    if not found:
+        raise metadata.error("it holds no LoRA weights for the language model")
+    for name, factors in found.items():
+        if missing := {"A", "B"} - factors.keys():
+            raise metadata.error(f"{name} has no lora_{missing.pop()}")
+    return [
+        _StoredLora(module, found[name]["A"], found[name]["B"], config.scale(paths[name]))
+        for name, module in modules.items()
+        if name in found
+    ]
+
+
+def _check_files(folder: Path) -> None:
+    if not folder.is_dir():
+        raise ModelError(f"there is no folder {str(folder)!r}. An adapter is a folder with {CONFIG_FILE} in it.")
+    if (folder / _PICKLE_FILE).exists() and not (folder / WEIGHTS_FILE).exists():
+        raise ModelError(
+            f"{folder} has its weights only in {_PICKLE_FILE}, a pickle, which can run code and is not read. "
+            "Load the adapter in PEFT and save it again, which writes safetensors."
+        )
+    for name in CONFIG_FILE, WEIGHTS_FILE:
+        if not (folder / name).is_file():
+            raise ModelError(f"{folder} is not a PEFT adapter: it has no {name}")
+
+
+def _check_shape(entry: TensorEntry, factor: str, module: Module, rank: int) -> None:
+    needed = (rank, module.depth) if factor == "A" else (module.width, rank)
+    if entry.shape != needed:
+        raise entry.error(
+            f"has shape {list(entry.shape)}, but this model and the rank of {rank} in {CONFIG_FILE} need "
+            f"{list(needed)}. Was the adapter made for another model?"
+        )
+
+
+def _refusal(entry: TensorEntry, *, is_factor: bool) -> ModelError:
+    for mark, feature in _REFUSED.items():
+        if mark in entry.name:
+            return entry.error(f"is {feature}, which is not supported. {MERGE_IN_PEFT}")
+    if is_factor:
+        return entry.error("is for a module that this model lacks. Was the adapter made for another model?")
+    return entry.error(f"is not a LoRA factor, and nothing else is supported. {MERGE_IN_PEFT}")
+
+
+def _finite(factor: Tensor, path: Path) -> NDArray[np.float32]:
+    if not np.isfinite(values := factor.array()).all():
+        raise ModelError(f"{path}: tensor {factor.origin} holds NaN or infinity. Its training may have diverged.")
+    return values

@@ -1,0 +1,58 @@
+"""Writes a folder so that it appears whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from deltaloom.errors import OptionError
+
+
+def check_target(target: Path, *, replace: bool) -> None:
+    """The refusal that `publish` would give. An empty folder counts as absent."""
+    if target.exists() and not target.is_dir():
+        raise OptionError(f"{target} is a file. Name a folder to write to.")
+    if Path.cwd().is_relative_to(target.resolve()):
+        raise OptionError(f"{target} holds the working directory, so it cannot be replaced. Name a folder inside it.")
+    if not replace and target.exists() and any(target.iterdir()):
+        raise OptionError(f"{target} already exists. Name another folder, or replace it with --overwrite.")
+
+
+@contextmanager
+def publish(target: Path, *, replace: bool = False) -> Iterator[Path]:
+    """Gives an empty draft folder beside `target`, which becomes `target` if the block ends without an exception.
+
+    Otherwise the draft is removed and `target` is as it was. Replacing takes two renames, so a process that is killed
+    between them leaves both versions in a folder `.NAME.*.partial`.
+    """
+    check_target(target, replace=replace)
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:50]}.", suffix=".partial", dir=target.parent))
+    draft, old = scratch / "new", scratch / "old"
+    try:
+        draft.mkdir()
+        yield draft
+        for path in *draft.rglob("*"), draft:
+            _sync(path)
+        check_target(target, replace=replace)
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+        _sync(target.parent)
+    finally:
+        if old.exists() and draft.exists():
+            old.rename(target)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -29,5 +29,13 @@ class CheckpointError(DeltaloomError):
     """A saved sequence state is damaged, or belongs to other weights, numerics or another layout."""
 
 
+class DataError(DeltaloomError, ValueError):
+    """A file of training data, or some of its records, cannot be used."""
+
+
+class TrainingError(DeltaloomError):
+    """A training run has diverged, or cannot be saved or resumed."""
+
+
 class PlanError(DeltaloomError):
     """A plan, or a batch for it, is inconsistent: a fault in the code that built it."""

@@ -20,6 +20,7 @@ Device = Literal["auto", "cpu", "vulkan", "reference"]
 Quant = Literal["q8", "q6", "q4"]
 Kv = Literal["f16", "q8"]
 Drafter = Literal["auto", "mtp", "lookup"]
+Decay = Literal["cosine", "linear", "none"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MOST_DRAFTS = 16
@@ -46,15 +47,21 @@ class Option:
     nested: bool = False
 
 
-class EngineOptions(TypedDict, total=False):
+class ComputeOptions(TypedDict, total=False):
+    """What serving and training share."""
+
     device: Annotated[Device | None, Option("Where to compute. Default: auto, a GPU if one can run the model.")]
     threads: Annotated[int | None, Option("Compute threads. Default: the cores that this process may use.", 1, 1024)]
-    context: Annotated[int | None, Option("The most tokens in one sequence. Default: what fits in memory.", 2)]
-    slots: Annotated[int | None, Option("Sequences in one step. Default: what fits, up to 8; 1 for run.", 1, 256)]
     memory: Annotated[
         str | int | None, Option("The memory budget, such as 6G. Default: a safe share of what is free.", size=True)
     ]
     quant: Annotated[Quant | None, Option("Quantise float weights on load.")]
+    chat_template: Annotated[Path | str | None, Option("A Jinja file to use in place of the model's template.")]
+
+
+class EngineOptions(ComputeOptions, total=False):
+    context: Annotated[int | None, Option("The most tokens in one sequence. Default: what fits in memory.", 2)]
+    slots: Annotated[int | None, Option("Sequences in one step. Default: what fits, up to 8; 1 for run.", 1, 256)]
     kv: Annotated[Kv | None, Option("How keys and values are kept; q8 takes half the memory. Default: f16.")]
     draft: Annotated[
         str | int | None,
@@ -69,7 +76,6 @@ class EngineOptions(TypedDict, total=False):
     cache_dir: Annotated[Path | str | None, Option("Keep checkpoints of conversations in this folder too.")]
     cache_size: Annotated[str | int | None, Option("The most that the cache folder holds. Default: 8G.", size=True)]
     mtp: Annotated[Path | str | None, Option("An mtp-*.gguf file with the model's MTP head. Default: one beside it.")]
-    chat_template: Annotated[Path | str | None, Option("A Jinja file to use in place of the model's template.")]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -122,6 +128,32 @@ class ChatOptions(ThinkingOptions, total=False):
 
 class Settings(GenerationOptions, ChatOptions, total=False):
     """All that one request can set."""
+
+
+class TrainingOptions(ComputeOptions, total=False):
+    steps: Annotated[int | None, Option("Updates to make. Default: 3 epochs, and at least 60.", 1, 10**6)]
+    epochs: Annotated[float | None, Option("Times to go through the data. With steps, the fewer.", 0.000001, 10**6)]
+    batch: Annotated[int | None, Option("Samples in one step. Default: 8.", 1, 10**6)]
+    lr: Annotated[float | None, Option("The peak learning rate. Default: by the model's width.", 0, 10**30)]
+    warmup: Annotated[int | None, Option("Steps over which the rate rises. Default: a twentieth of them.", 0)]
+    decay: Annotated[Decay | None, Option("How the rate then falls to zero. Default: cosine.")]
+    clip: Annotated[float | None, Option("The largest norm of a step's gradient; 0 is off. Default: 1.", 0, 10**30)]
+    weight_decay: Annotated[float | None, Option("AdamW's weight decay. Default: 0.", 0, 10)]
+    rank: Annotated[int | None, Option("The adapter's rank. Default: 16.", 1, 1024)]
+    alpha: Annotated[float | None, Option("Scale the adapter by alpha / rank. Default: twice the rank.", 0.001, 10**6)]
+    adapter: Annotated[Path | str | None, Option("Start from the adapter in this folder.")]
+    full: Annotated[bool | None, Option("Train every weight of a safetensors model, in place of an adapter.")]
+    seed: Annotated[int | None, Option("Seeds the adapter, the split and the order. Default: 0.", 0, 2**32 - 1)]
+    holdout: Annotated[
+        float | None, Option("Records kept out to measure loss on: a share below 1, or a count. Default: 5%.", 0, 10**9)
+    ]
+    context: Annotated[int | None, Option("The most tokens in one sample. Default: the model's context.", 2)]
+    cut: Annotated[bool | None, Option("Cut samples that are longer than the context, and do not refuse them.")]
+    skip_bad: Annotated[bool | None, Option("Report bad records, and train on the others.")]
+    raw: Annotated[bool | None, Option("Join each prompt and completion as they are, with no chat template.")]
+    save_every: Annotated[int | None, Option("Steps between saves. Default: about a minute's worth.", 1)]
+    resume: Annotated[bool | None, Option("Continue the run in the output folder, with its settings.")]
+    overwrite: Annotated[bool | None, Option("Replace the adapter or model that the output folder holds.")]
 
 
 @cache

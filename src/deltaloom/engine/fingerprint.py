@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
@@ -32,8 +32,13 @@ def fingerprint(spec: ModelSpec, tensors: Mapping[str, Tensor], plan: Plan, nume
         "steps": [(step.kernel.name, bindings(step), {**step.params}) for step in plan.steps],
         "numerics": numerics,
     }
+    return hash_tensors(description, [tensor for _, tensor in ordered])
+
+
+def hash_tensors(description: object, tensors: Iterable[Tensor]) -> str:
+    """The SHA-256, in hex, of a JSON value and the tensors' stored bytes."""
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
-    shares = [(tensor, rows) for _, tensor in ordered for rows in _split(tensor, range(tensor.rows), SHARE_BYTES)]
+    shares = [(tensor, rows) for tensor in tensors for rows in _split(tensor, range(tensor.rows), SHARE_BYTES)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
         for part in pool.map(lambda share: _hash_rows(*share), shares):
             digest.update(part)

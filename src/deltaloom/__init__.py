@@ -1,5 +1,6 @@
 """deltaloom runs hybrid Gated DeltaNet language models."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from deltaloom.errors import (
@@ -14,6 +15,7 @@ from deltaloom.errors import (
 
 if TYPE_CHECKING:
     from deltaloom.engine.checkpoint import Checkpoint
+    from deltaloom.formats.merge import merge
     from deltaloom.llm import LLM
 
 __all__ = [
@@ -26,14 +28,14 @@ __all__ = [
     "ModelError",
     "OptionError",
     "RequestError",
+    "merge",
 ]
 
+_HOMES = {"LLM": "llm", "Checkpoint": "engine.checkpoint", "merge": "formats.merge"}
 
-def __getattr__(name: str) -> type:
+
+def __getattr__(name: str) -> object:
     """Imports these on first use, so that `deltaloom --help` does not wait for NumPy."""
-    if name not in ("LLM", "Checkpoint"):
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from deltaloom.engine.checkpoint import Checkpoint
-    from deltaloom.llm import LLM
-
-    return LLM if name == "LLM" else Checkpoint
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

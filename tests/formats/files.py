@@ -84,10 +84,11 @@ def write_llama_folder(folder: Path, config: Changes = None, tensors: Changes = 
     return folder
 
 
-def write_llama_gguf(path: Path, metadata: Changes = None, tensors: Changes = None) -> Path:
+def write_llama_gguf(path: Path, metadata: Changes = None, tensors: Changes = None, source: Changes = None) -> Path:
+    """`source` changes the weights before they are converted, and `tensors` after."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
     weights = {}
-    for name, values in llama_weights().items():
+    for name, values in changed(llama_weights(), source).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = values.reshape(-1, 2, HEAD_DIM // 2, HIDDEN).swapaxes(1, 2).reshape(values.shape)
         weights[names.get_name(name, try_suffixes=[".weight"])] = values

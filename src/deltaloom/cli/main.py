@@ -7,6 +7,7 @@ import typer
 
 from deltaloom.cli.bench import bench
 from deltaloom.cli.check import check
+from deltaloom.cli.merge import merge
 from deltaloom.cli.plan import plan
 from deltaloom.cli.run import run
 from deltaloom.cli.serve import serve
@@ -17,6 +18,7 @@ from deltaloom.errors import DeltaloomError
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(run)
 app.command()(serve)
+app.command()(merge)
 app.command()(plan)
 app.command()(check)
 app.command()(bench)

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import ModelFiles
 from deltaloom.formats.dtypes import F32
 from deltaloom.formats.hf_config import load_config
-from deltaloom.formats.peft_config import MERGE_IN_PEFT, lora_settings, read_lora_config
+from deltaloom.formats.peft_config import MERGE_IN_PEFT, check_plain_lora, lora_settings, ranks_and_scales
 from deltaloom.formats.peft_modules import Module, peft_modules
 from deltaloom.formats.safetensors_file import Outgoing, TensorEntry, read_header, write_safetensors
 from deltaloom.formats.spec import ModelSpec
@@ -26,8 +25,9 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLE_FILE = "adapter_model.bin"
 _VERSION_KEY, _VERSION = "deltaloom_adapter_version", "1"
 _WRAPPER = "base_model.model."  # PEFT's prefix to the names in transformers' model.
-_FACTOR = re.compile(r"(?P<path>(?:model\.|language_model\.)*(?P<module>.+))\.lora_(?P<factor>[AB])\.weight")
-_SKIPPED = re.compile(r"(?:model\.|language_model\.)*(?:visual|mtp)\.")  # Neither bears on the text that is generated.
+_ROOT = r"(?:model\.|language_model\.){0,8}+"  # It depends on the class that the model was loaded with.
+_FACTOR = re.compile(rf"(?P<path>{_ROOT}(?P<module>.+))\.lora_(?P<letter>[AB])\.weight")
+_SKIPPED = re.compile(rf"{_ROOT}(?:visual|mtp)\.")  # Neither bears on the text that is generated.
 _REFUSED = {
     "lora_magnitude_vector": "DoRA",
     ".bias": "a bias",
@@ -113,35 +113,40 @@ def _joined(module: Module, adapter: Adapter) -> Lora:
 def _open(folder: Path, spec: ModelSpec) -> list[_StoredLora]:
     try:
         _check_files(folder)
-        config = read_lora_config(load_config(folder / CONFIG_FILE))
+        check_plain_lora(config := load_config(folder / CONFIG_FILE))
         entries, metadata = read_header(folder / WEIGHTS_FILE)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or folder}: {error.strerror or error}") from error
     if metadata.get(_VERSION_KEY, str, _VERSION) != _VERSION:
         raise metadata.error("it was written by a later version of deltaloom. Upgrade to read it.")
     modules = peft_modules(spec)
-    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    paths = {}
+    found = _factors(entries, modules)
+    if not found:
+        raise metadata.error("it holds no LoRA weights for the language model")
+    settings = ranks_and_scales(config, [path for path, _ in found.values()])
+    loras = []
+    for name in filter(found.__contains__, modules):
+        module, (path, factors) = modules[name], found[name]
+        rank, scale = settings[path]
+        if missing := {"A", "B"} - factors.keys():
+            raise metadata.error(f"{name} has no lora_{missing.pop()}")
+        down, up = _shaped(factors["A"], rank, module.depth), _shaped(factors["B"], module.width, rank)
+        loras.append(_StoredLora(module, down, up, scale))
+    return loras
+
+
+def _factors(entries: list[TensorEntry], modules: Container[str]) -> dict[str, tuple[str, dict[str, TensorEntry]]]:
+    """For each module that has any: its full name, and its factors by letter."""
+    found: dict[str, tuple[str, dict[str, TensorEntry]]] = {}
     for entry in entries:
         if _SKIPPED.match(key := entry.name.removeprefix(_WRAPPER)):
             continue
-        if not (named := _FACTOR.fullmatch(key)) or (name := named["module"]) not in modules:
+        if not (named := _FACTOR.fullmatch(key)) or named["module"] not in modules:
             raise _refusal(entry, is_factor=bool(named))
-        if named["factor"] in found[name]:
-            raise entry.error(f"gives {name} twice")
-        paths[name] = named["path"]
-        _check_shape(entry, named["factor"], modules[name], config.rank.of(paths[name]))
-        found[name][named["factor"]] = entry.tensor()
-    if not found:
-        raise metadata.error("it holds no LoRA weights for the language model")
-    for name, factors in found.items():
-        if missing := {"A", "B"} - factors.keys():
-            raise metadata.error(f"{name} has no lora_{missing.pop()}")
-    return [
-        _StoredLora(module, found[name]["A"], found[name]["B"], config.scale(paths[name]))
-        for name, module in modules.items()
-        if name in found
-    ]
+        _, factors = found.setdefault(named["module"], (named["path"], {}))
+        if factors.setdefault(named["letter"], entry) is not entry:
+            raise entry.error(f"gives {named['module']} twice")
+    return found
 
 
 def _check_files(folder: Path) -> None:
@@ -157,13 +162,13 @@ def _check_files(folder: Path) -> None:
             raise ModelError(f"{folder} is not a PEFT adapter: it has no {name}")
 
 
-def _check_shape(entry: TensorEntry, factor: str, module: Module, rank: int) -> None:
-    needed = (rank, module.depth) if factor == "A" else (module.width, rank)
-    if entry.shape != needed:
+def _shaped(entry: TensorEntry, *shape: int) -> Tensor:
+    if entry.shape != shape:
         raise entry.error(
-            f"has shape {list(entry.shape)}, but this model and the rank of {rank} in {CONFIG_FILE} need "
-            f"{list(needed)}. Was the adapter made for another model?"
+            f"has shape {list(entry.shape)}, but this model and the rank in {CONFIG_FILE} need {list(shape)}. "
+            "Was the adapter made for another model?"
         )
+    return entry.tensor()
 
 
 def _refusal(entry: TensorEntry, *, is_factor: bool) -> ModelError:

@@ -1,9 +1,10 @@
-"""A container's tensors under our names, with fused matrices taken apart and separate experts stacked."""
+"""A container's tensors under our names, with fused matrices taken apart and separate experts stacked; and back."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Literal
 
@@ -12,14 +13,16 @@ from numpy.typing import NDArray
 
 from deltaloom.formats.architectures import Architecture, Stored
 from deltaloom.formats.dtypes import I32
-from deltaloom.formats.rows import stacked, unwoven
+from deltaloom.formats.rows import picked, stacked, unwoven
 from deltaloom.formats.spec import ModelSpec
-from deltaloom.formats.stored import Listed, as_floats
+from deltaloom.formats.stored import Floats, Listed, as_floats
 from deltaloom.formats.tensor import Tensor
 
 Container = Literal["hf", "gguf"]
 Scope = Iterable[tuple[str, Listed]]  # A layer's tensors, or those outside the layers, each with its name there.
+_Change = Callable[[Floats], Floats]
 
+_PLUS_ONE: tuple[_Change, _Change] = (lambda weight: weight + np.float32(1), lambda weight: weight - np.float32(1))
 _ONE_EXPERT = re.compile(r"mlp\.experts\.([0-9]{1,6})\.((?:gate|up|down)_proj)\.weight")
 
 
@@ -35,8 +38,8 @@ def read_trunk(
 
 
 def read_scope(scope: Scope, table: Mapping[str, Stored], container: Container, spec: ModelSpec) -> dict[str, Tensor]:
-    """Refuses a tensor that `table` does not name. Writers differ on the suffix `.weight`, so it is ignored."""
-    names = {getattr(stored, container).removesuffix(".weight"): name for name, stored in table.items()}
+    """Refuses a tensor that `table` does not name."""
+    identify = _identifier(table, container)
     experts: dict[str, list[tuple[int, Listed]]] = defaultdict(list)
     tensors: dict[str, Tensor] = {}
 
@@ -46,16 +49,49 @@ def read_scope(scope: Scope, table: Mapping[str, Stored], container: Container, 
         tensors[name] = _converted(name, tensor, table[name], container, spec)
 
     for local_name, listed in scope:
-        if name := names.get(local_name.removesuffix(".weight")):
+        name, expert = identify(local_name)
+        if not name:
+            raise listed.error(f"is not supported in a {spec.architecture} model")
+        if expert is None:
             for part, tensor in _parts(name, listed, spec).items():
                 add(part, tensor, listed)
-        elif (expert := _ONE_EXPERT.fullmatch(local_name)) and f"mlp.experts.{expert[2]}" in table:
-            experts[f"mlp.experts.{expert[2]}"].append((int(expert[1]), listed))
         else:
-            raise listed.error(f"is not supported in a {spec.architecture} model")
+            experts[name].append((expert, listed))
     for name, numbered in experts.items():
         add(name, _stacked_experts(sorted(numbered, key=lambda pair: pair[0]), spec), numbered[0][1])
     return tensors
+
+
+def restore_scope(
+    scope: Scope, table: Mapping[str, Stored], spec: ModelSpec, tensors: Mapping[str, Tensor], changed: Collection[str]
+) -> dict[str, Tensor]:
+    """The inverse of `read_scope` for safetensors: each tensor that holds a changed one, in F32, by its name there."""
+    identify, restored = _identifier(table, "hf"), {}
+    for local_name, listed in scope:
+        name, expert = identify(local_name)
+        assert name
+        rows = listed.tensor().rows
+        parts = part_rows(name, rows, spec)
+        if expert is None:
+            order = np.argsort(np.concatenate(list(parts.values())), kind="stable")
+        else:
+            order = np.arange(expert * rows, (expert + 1) * rows)
+        if parts.keys() & changed:
+            floats = [_unconverted(part, as_floats(tensors[part]), table[part], spec) for part in parts]
+            restored[listed.name] = picked(stacked(floats), order)
+    return restored
+
+
+def _identifier(table: Mapping[str, Stored], container: Container) -> Callable[[str], tuple[str | None, int | None]]:
+    """From a name in the file to ours, if there is one, and to the expert's number if it is one expert's matrix."""
+    names = {getattr(stored, container).removesuffix(".weight"): name for name, stored in table.items()}
+
+    def identify(local_name: str) -> tuple[str | None, int | None]:
+        if (expert := _ONE_EXPERT.fullmatch(local_name)) and f"mlp.experts.{expert[2]}" in table:
+            return f"mlp.experts.{expert[2]}", int(expert[1])
+        return names.get(local_name.removesuffix(".weight")), None  # Writers differ on that suffix.
+
+    return identify
 
 
 def _parts(name: str, listed: Listed, spec: ModelSpec) -> dict[str, Tensor]:
@@ -109,16 +145,29 @@ def _converted(name: str, tensor: Tensor, stored: Stored, container: Container, 
         return replace(tensor, shape=(1, *tensor.shape))
     if stored.matrix:
         return tensor
+    return reduce(as_floats, [forward for forward, _ in _changes(name, stored, container, spec)], as_floats(tensor))
+
+
+def _unconverted(name: str, tensor: Tensor, stored: Stored, spec: ModelSpec) -> Tensor:
+    return reduce(as_floats, [inverse for _, inverse in reversed(_changes(name, stored, "hf", spec))], tensor)
+
+
+def _changes(name: str, stored: Stored, container: Container, spec: ModelSpec) -> list[tuple[_Change, _Change]]:
+    """What turns stored values into ours, in order, each with its inverse."""
+    changes: list[tuple[_Change, _Change]] = []
     if container == "hf" and name == "linear_attn.decay_rate":
-        return as_floats(tensor, lambda log_rate: -np.exp(log_rate))
-    tensor = plus_one(tensor) if container == "hf" and stored.zero_centred else as_floats(tensor)
+        changes.append((lambda log_rate: -np.exp(log_rate), lambda rate: np.log(-rate)))
+    if container == "hf" and stored.zero_centred:
+        changes.append(_PLUS_ONE)
     if name in ("self_attn.q_norm", "self_attn.k_norm") and (gain := spec.attention.rope_gain) != 1:
         # Rope is linear and follows these norms, so scaling their rotary weights is scaling its sines and cosines.
-        turned = spec.attention.rotary_dim
-        return as_floats(tensor, lambda weight: np.hstack([weight[:, :turned] * np.float32(gain), weight[:, turned:]]))
-    return tensor
+        def gains(weight: Floats) -> Floats:
+            return np.where(np.arange(weight.shape[1]) < spec.attention.rotary_dim, np.float32(gain), np.float32(1))
+
+        changes.append((lambda weight: weight * gains(weight), lambda weight: weight / gains(weight)))
+    return changes
 
 
 def plus_one(norm: Tensor) -> Tensor:
     """The multipliers of a zero-centred norm."""
-    return as_floats(norm, lambda weight: weight + np.float32(1))
+    return as_floats(norm, _PLUS_ONE[0])

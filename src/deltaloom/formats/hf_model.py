@@ -1,16 +1,17 @@
-"""A transformers folder's safetensors, as canonical tensors."""
+"""A transformers folder's safetensors, as canonical tensors, and back."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from deltaloom.errors import ModelError
 from deltaloom.formats import fp8
-from deltaloom.formats.canonical import read_scope, read_trunk
+from deltaloom.formats.canonical import Scope, read_scope, read_trunk, restore_scope
 from deltaloom.formats.dtypes import Q8_0
 from deltaloom.formats.hf_config import Config
 from deltaloom.formats.mtp import Network, with_optional_head
@@ -28,16 +29,7 @@ _COMPARED_ROWS = 64
 def read_network(folder: Path, config: Config, *, fp8_as_floats: bool = False) -> Network:
     """FP8 matrices become Q8_0, which is about their size, unless the caller will quantise them itself."""
     architecture, spec = config.architecture, config.spec
-    scopes: dict[int | None, list[tuple[str, Listed]]] = defaultdict(list)
-    head = []
-    for listed in _listing(folder, config, fp8_as_floats):
-        layer, local_name = _NAME.findall(listed.name)[0]
-        if _SKIPPED.fullmatch(local_name):
-            continue
-        if local_name.startswith("mtp."):
-            head.append((local_name.removeprefix("mtp.").removeprefix("layers.0."), listed))
-        else:
-            scopes[int(layer) if layer else None].append((local_name, listed))
+    scopes, head = _scopes(_listing(folder, config, fp8_as_floats))
     tensors = {"rope_frequencies": config.rope_frequencies} | read_trunk(scopes, architecture, "hf", spec)
 
     # A fine-tune can train its own head and still say that it is tied. transformers then uses that head.
@@ -47,6 +39,42 @@ def read_network(folder: Path, config: Config, *, fp8_as_floats: bool = False) -
         else:
             spec = replace(spec, tied_head=False)
     return with_optional_head((spec, tensors), lambda: read_scope(head, architecture.mtp_tensors, "hf", spec), folder)
+
+
+def restore_network(folder: Path, config: Config, changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `read_network`: in F32 and by its name in the files, each tensor that holds a changed one."""
+    architecture, (spec, tensors) = config.architecture, read_network(folder, config)
+    for name, tensor in changed.items():
+        if name not in tensors or tensor.shape != tensors[name].shape:
+            raise ModelError(f"{folder} has no tensor {name} of shape {list(tensor.shape)}")
+    if spec.tied_head and "embed_tokens" in changed:  # Some files hold it twice.
+        changed = {**changed, "lm_head": changed["embed_tokens"]}
+    tensors |= changed
+    scopes, head = _scopes(_listing(folder, config, fp8_as_floats=False))
+    layers = [(scopes[index], architecture.layer_tensors[kind]) for index, kind in enumerate(spec.layers)]
+    layers += [(head, architecture.mtp_tensors)] * spec.mtp
+    restored = restore_scope(scopes[None], architecture.tensors, spec, tensors, changed)
+    for index, (scope, table) in enumerate(layers):
+        own = {name: tensors[full] for name in table if (full := f"layers.{index}.{name}") in tensors}
+        restored |= restore_scope(
+            scope, table, spec, own, {name for name in own if f"layers.{index}.{name}" in changed}
+        )
+    return restored
+
+
+def _scopes(listing: Iterable[Listed]) -> tuple[Mapping[int | None, Scope], Scope]:
+    """The trunk's tensors, by layer and by None for the rest; and the MTP head's."""
+    scopes: dict[int | None, list[tuple[str, Listed]]] = defaultdict(list)
+    head = []
+    for listed in listing:
+        layer, local_name = _NAME.findall(listed.name)[0]
+        if _SKIPPED.fullmatch(local_name):
+            continue
+        if local_name.startswith("mtp."):
+            head.append((local_name.removeprefix("mtp.").removeprefix("layers.0."), listed))
+        else:
+            scopes[int(layer) if layer else None].append((local_name, listed))
+    return scopes, head
 
 
 def _listing(folder: Path, config: Config, fp8_as_floats: bool) -> Iterator[Listed]:

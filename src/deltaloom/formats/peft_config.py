@@ -3,17 +3,16 @@
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 from deltaloom.formats.fields import Fields
 
 T = TypeVar("T")
 
-MOST_RANK = 4096
 MERGE_IN_PEFT = "Merge the adapter with PEFT's merge_and_unload(), and run the model that it saves."
 
+_MOST_RANK = 4096
 _MOST_PATTERNS = 4096
 _MOST_PATTERN_LENGTH = 256
 _REFUSED = {
@@ -34,30 +33,7 @@ _REFUSED = {
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-@dataclass(frozen=True)
-class ByModule(Generic[T]):
-    """A setting. The first pattern that matches the end of a module's name overrides it."""
-
-    usual: T
-    patterns: list[tuple[Callable[[str], bool], T]]
-
-    def of(self, module: str) -> T:
-        return next((value for matches, value in self.patterns if matches(module)), self.usual)
-
-
-@dataclass(frozen=True)
-class LoraConfig:
-    rank: ByModule[int]
-    alpha: ByModule[float]
-    stabilised: bool  # rsLoRA.
-
-    def scale(self, module: str) -> float:
-        rank = self.rank.of(module)
-        return self.alpha.of(module) / (math.sqrt(rank) if self.stabilised else rank)
-
-
-def read_lora_config(config: Fields) -> LoraConfig:
-    """An absent setting has PEFT's default."""
+def check_plain_lora(config: Fields) -> None:
     if (kind := config.get("peft_type", str)) != "LORA":
         raise config.error(f"the adapter is of type {reprlib.repr(kind)}, and only LORA is supported. {MERGE_IN_PEFT}")
     for key, feature in _REFUSED.items():
@@ -70,11 +46,14 @@ def read_lora_config(config: Fields) -> LoraConfig:
             f"init_lora_weights = {reprlib.repr(start)} is not supported, as it changes the base weights too. "
             "Save the adapter as plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
         )
-    return LoraConfig(
-        rank=_by_module(config, "r", "rank_pattern", lambda fields, key: fields.integer(key, 8, most=MOST_RANK)),
-        alpha=_by_module(config, "lora_alpha", "alpha_pattern", _alpha),
-        stabilised=config.get("use_rslora", bool, False),
-    )
+
+
+def ranks_and_scales(config: Fields, modules: Collection[str]) -> dict[str, tuple[int, float]]:
+    """For modules with these full names in transformers' model. An absent setting has PEFT's default."""
+    ranks = _by_module(config, "r", "rank_pattern", _rank, modules)
+    alphas = _by_module(config, "lora_alpha", "alpha_pattern", _alpha, modules)
+    stabilised = config.get("use_rslora", bool, False)
+    return {name: (rank, alphas[name] / (math.sqrt(rank) if stabilised else rank)) for name, rank in ranks.items()}
 
 
 def lora_settings(base: str, modules: Mapping[str, tuple[int, float]]) -> dict[str, object]:
@@ -101,17 +80,27 @@ def _whole(number: float) -> float:
     return round(number) if math.isclose(number, round(number), rel_tol=1e-15) else number
 
 
+def _rank(fields: Fields, key: str) -> int:
+    return fields.integer(key, 8, most=_MOST_RANK)
+
+
 def _alpha(fields: Fields, key: str) -> float:
     if abs(alpha := fields.number(key, 8)) > 1e15:
         raise fields.wrong(key, "a number from -1e15 to 1e15")
     return alpha
 
 
-def _by_module(config: Fields, key: str, patterns_key: str, read: Callable[[Fields, str], T]) -> ByModule[T]:
+def _by_module(
+    config: Fields, key: str, patterns_key: str, read: Callable[[Fields, str], T], modules: Collection[str]
+) -> dict[str, T]:
+    """A setting, or the value of the first pattern that matches the end of the module's name."""
     patterns = config.section(patterns_key)
     if len(patterns.values) > _MOST_PATTERNS or any(len(each) > _MOST_PATTERN_LENGTH for each in patterns.values):
         raise config.wrong(patterns_key, f"at most {_MOST_PATTERNS} patterns of {_MOST_PATTERN_LENGTH} characters")
-    return ByModule(read(config, key), [(_matcher(each, config), read(patterns, each)) for each in patterns.values])
+    values = dict.fromkeys(modules, read(config, key))
+    for pattern in reversed(list(patterns.values)):
+        values |= dict.fromkeys(filter(_matcher(pattern, config), modules), read(patterns, pattern))
+    return values
 
 
 def _matcher(pattern: str, config: Fields) -> Callable[[str], bool]:

@@ -12,10 +12,13 @@ from deltaloom.errors import OptionError
 
 def check_target(target: Path, *, replace: bool) -> None:
     """The refusal that `publish` would give. An empty folder counts as absent."""
-    if target.exists() and not target.is_dir():
+    real = Path(os.path.realpath(target))  # Path.resolve raises on a loop of links.
+    if os.path.lexists(real) and not real.is_dir():
         raise OptionError(f"{target} is a file. Name a folder to write to.")
-    if Path.cwd().is_relative_to(target.resolve()):
-        raise OptionError(f"{target} holds the working directory, so it cannot be replaced. Name a folder inside it.")
+    if Path.cwd().is_relative_to(real) or os.path.ismount(real):
+        raise OptionError(f"{target} is a mount point or holds the working directory. Name a new folder inside it.")
+    if not (above := _nearest_parent(real)).is_dir() or not os.access(above, os.W_OK):
+        raise OptionError(f"cannot write {target}, as {above} is not a folder that you may write to")
     if not replace and target.exists() and any(target.iterdir()):
         raise OptionError(f"{target} already exists. Name another folder, or replace it with --overwrite.")
 
@@ -29,8 +32,7 @@ def publish(target: Path, *, replace: bool = False) -> Iterator[Path]:
     """
     check_target(target, replace=replace)
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:50]}.", suffix=".partial", dir=target.parent))
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:50]}.", suffix=".partial", dir=_nearest_parent(target)))
     draft, old = scratch / "new", scratch / "old"
     try:
         draft.mkdir()
@@ -38,6 +40,7 @@ def publish(target: Path, *, replace: bool = False) -> Iterator[Path]:
         for path in *draft.rglob("*"), draft:
             _sync(path)
         check_target(target, replace=replace)
+        target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists():
             target.rename(old)
         draft.rename(target)
@@ -46,6 +49,10 @@ def publish(target: Path, *, replace: bool = False) -> Iterator[Path]:
         if old.exists() and draft.exists():
             old.rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _nearest_parent(path: Path) -> Path:
+    return next(parent for parent in path.parents if os.path.lexists(parent))
 
 
 def _sync(path: Path) -> None:

@@ -36,6 +36,18 @@ def unwoven(tensor: Tensor, counts: Sequence[int]) -> list[Tensor]:
     return [strand(stop - count, count) for stop, count in zip(accumulate(counts), counts, strict=True)]
 
 
+def picked(tensor: Tensor, order: NDArray[np.integer]) -> Tensor:
+    """The matrix whose i-th row is row `order[i]` of this one."""
+    starts = [0, *(np.flatnonzero(np.diff(order) != 1) + 1).tolist(), len(order)]
+    firsts = order[starts[:-1]].tolist()
+
+    def run_at(row: int) -> tuple[Tensor, int, int]:
+        index = bisect_right(starts, row) - 1
+        return tensor, firsts[index] + row - starts[index], starts[index + 1] - row
+
+    return _of_runs(tensor, len(order), run_at)
+
+
 def _of_runs(like: Tensor, rows: int, run_at: Callable[[int], tuple[Tensor, int, int]]) -> Tensor:
     """`run_at(row)` gives the tensor that holds a row, its index there, and how many rows lie together from it on."""
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from deltaloom.backends.load import load_program
 from deltaloom.backends.program import Progress, silent
+from deltaloom.backends.timeline import Timeline
 from deltaloom.call import Call, receive
 from deltaloom.chat.messages import Message
 from deltaloom.chat.reply import Piece, Reply
@@ -165,6 +166,10 @@ class LLM:
 
     def status(self) -> Status:
         return self._engine.status()
+
+    def time_kernels(self, work: Callable[[], object]) -> Timeline:
+        """What `deltaloom profile` reads. `work` must wait for its calls, and no others may be in flight."""
+        return self._engine.time(work)
 
     def _call(self, prepared: Prepared) -> Call:
         request, reader = prepared

@@ -1,17 +1,38 @@
-"""What a back end says of a plan's memory, before anything is allocated."""
+"""What a back end says of a plan's memory and code, before anything is allocated."""
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from deltaloom.plan.arena import Arena
 from deltaloom.plan.buffers import Layout, Role, Sizes
 from deltaloom.plan.contract import Port
-from deltaloom.plan.inputs import STASH_ROWS
-from deltaloom.plan.plan import Plan
+from deltaloom.plan.cost import Cost
+from deltaloom.plan.inputs import STASH_ROWS, Extent
+from deltaloom.plan.plan import Plan, Step
+
+
+class Code(NamedTuple):
+    """What runs a step: a function or some shaders, their files under the package, and whether they multiply bytes."""
+
+    name: str
+    sources: tuple[str, ...]
+    int8: bool = False
 
 
 class Footprint(Protocol):
     """One plan on one back end. The methods take the plan's sizes at any capacity, and give bytes by part."""
+
+    fused: Plan  # The steps that it runs.
+
+    def code(self, plan: Plan, step: Step, extent: Extent) -> Code | None:
+        """`plan` is the fused one, at any capacity. A step that has no work in this batch has no code."""
+
+    def cost(self, plan: Plan, step: Step, extent: Extent) -> Cost:
+        return plan.step_cost(step, extent)
+
+    def arena(self, sizes: Sizes) -> Arena:
+        """Where the activations lie, and for how long."""
 
     def allocations(self, sizes: Sizes) -> Counter[str]:
         """Exactly what the program allocates in the host's memory."""
@@ -22,6 +43,11 @@ class Footprint(Protocol):
 
     def allowances(self, sizes: Sizes, *, quantising: bool) -> Counter[str]:
         """Bounds on what it takes from the heap besides. `quantising` means that weights are encoded as they load."""
+
+
+def source_of(module: str) -> str:
+    """The file of one of our modules, under the package."""
+    return module.partition(".")[2].replace(".", "/") + ".py"
 
 
 def ports_of(plan: Plan) -> dict[str, Port]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from deltaloom.backends.tally import Tally
+from deltaloom.backends.timeline import Timeline
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan
 
@@ -39,6 +40,9 @@ class Program(Protocol):
 
     def run(self, extent: Extent) -> None:
         """Runs every step. It trusts the input tables, which is why `step.run_step` checks them."""
+
+    def time(self, work: Callable[[], object]) -> Timeline:
+        """Calls `work`, and times the kernels of every run meanwhile. No run may be in progress before or after."""
 
     def drawn(self, outputs: int) -> tuple[list[int], list[float]]:
         """The tokens that the last run sampled, and the unedited logit of each."""

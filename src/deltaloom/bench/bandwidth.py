@@ -50,14 +50,14 @@ def _two_streams(part: NDArray[np.float32]) -> None:
     np.vecdot(*part.reshape(2, -1, ROW))
 
 
-def read_bandwidth(threads: int) -> float:
+def read_bandwidth(threads: int, passes: int = PASSES) -> float:
     """Bytes a second in the best of several passes, since a limit that is set too low would flatter us."""
     words = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads // (8 * ROW) * 2 * ROW
     with ThreadPoolExecutor(threads) as pool:
         # NumPy asks for huge pages for large arrays, and releases the GIL while it reads them.
         parts = list(pool.map(lambda _: np.ones(words, np.float32), range(threads)))
         times = []
-        for read in (_one_stream, _two_streams) * PASSES:
+        for read in (_one_stream, _two_streams) * passes:
             start = perf_counter()
             list(pool.map(read, parts))
             times.append(perf_counter() - start)

@@ -9,6 +9,7 @@ from deltaloom.cli.bench import bench
 from deltaloom.cli.check import check
 from deltaloom.cli.merge import merge
 from deltaloom.cli.plan import plan
+from deltaloom.cli.profile import profile
 from deltaloom.cli.run import run
 from deltaloom.cli.serve import serve
 from deltaloom.cli.terminal import printable
@@ -20,6 +21,7 @@ app.command()(run)
 app.command()(serve)
 app.command()(merge)
 app.command()(plan)
+app.command()(profile)
 app.command()(check)
 app.command()(bench)
 

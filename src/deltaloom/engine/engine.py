@@ -11,6 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from deltaloom.backends.program import Program
+from deltaloom.backends.timeline import Timeline
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.disk import THREAD_NAME as DISK_THREAD
 from deltaloom.engine.disk import DiskTier
@@ -89,6 +90,10 @@ class Engine:
 
     def status(self) -> Status:
         return replace(self._status, waiting=self._status.waiting + self._inbox.qsize(), alive=not self._closed)
+
+    def time(self, work: Callable[[], object]) -> Timeline:
+        self._require_open()
+        return self._program.time(work)
 
     def close(self) -> None:
         """Lets the current step end, fails the requests that are left, and frees the program."""

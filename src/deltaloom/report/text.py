@@ -1,9 +1,11 @@
 """Reports as plain text."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from deltaloom.options import size_text
 from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
+from deltaloom.report.limits import Limits
 from deltaloom.report.plan import PREFILL_TOKENS, PlanReport
 
 
@@ -50,6 +52,21 @@ def plan_text(report: PlanReport) -> str:
     if report.for_another_machine:
         blocks.append(f"This is for a larger machine: this one has {size_text(report.free_bytes, up=False)} free.")
     return "\n\n".join(blocks)
+
+
+def limits_line(limits: Limits) -> str:
+    return (
+        f"this machine reads {limits.read_bytes / 1e9:,.1f} GB/s, and peaks at {limits.int8_ops / 1e9:,.0f} Gop/s "
+        f"in int8 and {limits.float_ops / 1e9:,.0f} in float"
+    )
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are aligned to the left, and so is the last, which is for a remark."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = [str.ljust] * left + [str.rjust] * (len(widths) - left - 1) + [str.ljust]
+    padded = ((align(cell, width) for align, cell, width in zip(aligns, row, widths, strict=True)) for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in padded)
 
 
 def _kib(nbytes: int) -> str:

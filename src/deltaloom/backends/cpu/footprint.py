@@ -9,7 +9,8 @@ from deltaloom.backends.cpu.loading import loader_bytes
 from deltaloom.backends.cpu.memory import MemoryMap, whole_pages
 from deltaloom.backends.cpu.team import control_bytes
 from deltaloom.backends.cpu.tiling import TAPE_WORDS
-from deltaloom.backends.footprint import Footprint, by_part
+from deltaloom.backends.footprint import Code, Footprint, by_part, source_of
+from deltaloom.plan.arena import ARENA_ROLES, Arena, lay_out
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan, Step
@@ -43,6 +44,15 @@ class CpuFootprint(Footprint):
         dtype = plan.buffers[step.bindings["y"]].dtype if step.kernel.name == "quantize" else plan.dtype(step)
         gate = plan.buffers[name].dtype if (name := step.bindings.get("gate_weight")) else None
         return launch(self.isa, self.threads, step.kernel.name, dtype, variables, gate), variables
+
+    def code(self, plan: Plan, step: Step, extent: Extent) -> Code | None:
+        how, _ = self.launch(plan, step, extent)
+        module, _, name = how.variant.kernel.rpartition(".")
+        int8 = any(plan.buffers[x].role in ARENA_ROLES and plan.buffers[x].dtype.block > 1 for _, x in step.reads)
+        return Code(name, (source_of(module),), int8) if how.items else None
+
+    def arena(self, sizes: Sizes) -> Arena:
+        return lay_out(self.fused.resized(sizes), self.blocks.stages)
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         """For each thread."""

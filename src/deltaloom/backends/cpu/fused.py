@@ -97,10 +97,10 @@ def attend(kv: DType) -> KernelSpec:
 GATHER_ROWS = KernelSpec(
     "gather_rows",
     (
-        reads("table", "width depth", *WEIGHT_TYPES),
+        Port("table", Access.READ, "width depth", WEIGHT_TYPES, touched=lambda _: (0, 0)),
         reads("shortlist", "listed", I32),
         Port("held", Access.UPDATE, "listed", (I32,)),
-        writes("y", "listed depth", *WEIGHT_TYPES),
+        Port("y", Access.WRITE, "listed depth", WEIGHT_TYPES, touched=lambda _: (0, 0)),
     ),
     lambda _: Cost(),
 )

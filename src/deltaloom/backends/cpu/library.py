@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import astuple
 from functools import cache
 from importlib.metadata import version
@@ -27,7 +27,7 @@ from deltaloom.backends.program import Progress
 from deltaloom.formats.dtypes import DType
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = "backends/cpu/**/*.py", "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py"
+_SOURCES = "backends/cpu/**/*.py", "backends/timeline.py", "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py"
 
 _lock = threading.Lock()
 _libraries: dict[Isa, dict[str, Compiled]] = {}
@@ -37,15 +37,22 @@ _source_hashes: dict[Isa, str] = {}
 def prepare(
     isa: Isa, dtypes: Collection[DType], processes: int, progress: Progress, spare_bytes: int | None = None
 ) -> None:
-    """Makes `function` available for weights of these types. What no earlier process has compiled is compiled now,
-    within `spare_bytes` of memory.
+    """Requires every kernel for weights of these types."""
+    require(isa, catalogue(isa, dtypes), processes, progress, spare_bytes)
+
+
+def require(
+    isa: Isa, variants: Iterable[Variant], processes: int, progress: Progress, spare_bytes: int | None = None
+) -> None:
+    """Makes `function` available for these. What no earlier process has compiled is compiled now, within
+    `spare_bytes` of memory.
     """
     with _lock:
         if isa not in _libraries:
             _source_hashes[isa] = _hash_sources()
             _libraries[isa] = _read(_path(isa))
         library = _libraries[isa]
-        if missing := [variant for variant in catalogue(isa, dtypes) if variant.symbol not in library]:
+        if missing := [variant for variant in variants if variant.symbol not in library]:
             from deltaloom.backends.cpu.workshop import build
 
             library |= build(isa, missing, processes, progress, spare_bytes)

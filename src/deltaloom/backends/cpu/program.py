@@ -1,7 +1,8 @@
 """Turns a plan into tapes of kernel addresses and arguments. No Python runs inside a step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from deltaloom.backends.cpu.team import Team
 from deltaloom.backends.cpu.tiling import SEGMENT, TAPE_WORDS
 from deltaloom.backends.host import HostProgram
 from deltaloom.backends.program import Progress, silent
+from deltaloom.backends.timeline import Run, Timeline
 from deltaloom.errors import PlanError
 from deltaloom.formats.dtypes import COMMON_TYPES
 from deltaloom.formats.tensor import Tensor
@@ -52,9 +54,11 @@ class CpuProgram(HostProgram):
         self.numerics = f"cpu {isa.dot} {isa.lanes} {library.source_hash(isa)}"
         self._memory = Memory(footprint.blocks, plan.sizes)
         load_weights(isa, self._memory, weights, threads, progress)
-        self._team = Team(isa, threads, scratch_bytes)
+        self._new_team = partial(Team, isa, threads, scratch_bytes)
+        self._team = self._new_team()
+        self._runs: list[Run] | None = None  # While it is timed.
         self._blank_tapes = list(allocate(footprint.tape_bytes).view(np.int64).reshape(KEPT_TAPES, -1, TAPE_WORDS))
-        self._tapes: dict[Extent, Tape] = {}  # The least recently used comes first.
+        self._tapes: dict[Extent, tuple[Tape, list[Step]]] = {}  # The least recently used comes first.
         self._models = _models(plan)
         self._packed: dict[tuple[Step, str], tuple[Function, list[int]]] = {}
 
@@ -65,24 +69,41 @@ class CpuProgram(HostProgram):
         if not self._team.close.alive:
             raise PlanError("the program is closed")
         # Decode repeats one extent, but for its length, which matters only by the segment.
-        extent = replace(extent, longest=-(-extent.longest // SEGMENT) * SEGMENT, attended=0)
-        if (tape := self._tapes.pop(extent, None)) is None:
+        shape = replace(extent, longest=-(-extent.longest // SEGMENT) * SEGMENT, attended=0)
+        if (kept := self._tapes.pop(shape, None)) is None:
             if not self._blank_tapes:
-                self._blank_tapes.append(self._tapes.pop(next(iter(self._tapes))))
-            self._record(extent, self._blank_tapes[-1])
-            tape = self._blank_tapes.pop()
-        self._tapes[extent] = tape
+                self._blank_tapes.append(self._tapes.pop(next(iter(self._tapes)))[0])
+            steps = self._record(shape, self._blank_tapes[-1])
+            kept = self._blank_tapes.pop(), steps
+        self._tapes[shape] = tape, steps = kept
         self._team.run(tape)
+        if self._runs is not None:
+            self._runs.append(Run(extent, steps))
+
+    def time(self, work: Callable[[], object]) -> Timeline:
+        self._team.close()
+        self._team = logged = self._new_team(logged=True)
+        runs = self._runs = []
+        try:
+            work()
+        finally:
+            self._runs = None
+            if logged.close.alive:
+                self._team = self._new_team()
+                logged.close()
+        return Timeline("cpu", self._footprint, self.plan, runs, logged.tracks())
 
     def close(self) -> None:
         if self._team.close.alive:
             self._team.close()
             del self._memory, self._tapes, self._blank_tapes
 
-    def _record(self, extent: Extent, tape: Tape) -> None:
+    def _record(self, extent: Extent, tape: Tape) -> list[Step]:
+        """Returns the step of each entry."""
         arguments = tape[len(self.plan.steps) + 1 :].reshape(-1)
         address = arguments.ctypes.data
         entries: list[list[int]] = []
+        steps: list[Step] = []
         words: list[int] = []
         launches: dict[Step, tuple[Launch, Sizes]] = {}
         for stage in (stage for stage in self._footprint.blocks.stages if stage[0].phase == extent.phase):
@@ -94,11 +115,13 @@ class CpuProgram(HostProgram):
                 if how.items:
                     function, packed = self._pack(step, how, variables)
                     calls.append([function.address, address + 8 * len(words), how.items, how.split])
+                    steps.append(step)
                     words += packed
             items, end = sum(call[2] for call in calls), len(entries) + len(calls)
             entries += [[*call, items, end] for call in calls]
         arguments[: len(words)] = words
         tape[: len(entries) + 1] = [*entries, [0] * TAPE_WORDS]
+        return steps
 
     def _pack(self, step: Step, how: Launch, variables: Sizes) -> tuple[Function, list[int]]:
         """A step's arguments. Only its integers change from one extent to the next, so the rest is packed once."""

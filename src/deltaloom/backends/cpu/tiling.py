@@ -22,5 +22,5 @@ CHUNK = 256  # Tokens of the vocabulary that the sampler skips at once.
 # Words of a tape entry, and of the team's control block. Words that different threads write lie 128 bytes apart.
 KERNEL, ARGUMENTS, ITEMS, SPLIT, STAGE_ITEMS, STAGE_END = range(6)
 TICKET, PENDING, SLEEPERS, CLOSED, TAPE = 0, 16, 32, 48, 49
-ASLEEP, LOCK = range(2)
+ASLEEP, LOCK, MARKS, MOST_MARKS = range(4)
 TAPE_WORDS, CONTROL_WORDS, MEMBER_WORDS = 6, 64, 16

@@ -2,24 +2,31 @@
 
 from collections import Counter
 
-from deltaloom.backends.footprint import Footprint, by_part, ports_of
+from deltaloom.backends.footprint import Code, Footprint, by_part, ports_of, source_of
 from deltaloom.backends.reference.kernels import SLAB_ELEMENTS
 from deltaloom.plan.arena import ARENA_ROLES, Arena, lay_out
 from deltaloom.plan.buffers import Role, Sizes
-from deltaloom.plan.plan import Plan
+from deltaloom.plan.inputs import Extent
+from deltaloom.plan.plan import Plan, Step
 
 
 class ReferenceFootprint(Footprint):
     """Weights stay in their file, so they have no part."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._ports = plan, ports_of(plan)
+        self.fused, self._ports = plan, ports_of(plan)
         self._own = [buffer for buffer in plan.used.values() if buffer.role not in (Role.WEIGHT, *ARENA_ROLES)]
         self._arenas: dict[tuple[int, int], Arena] = {}
 
+    def code(self, plan: Plan, step: Step, extent: Extent) -> Code:
+        from deltaloom.backends.reference.program import code_for  # Which imports this module.
+
+        function = code_for(step.kernel)
+        return Code(function.__name__, (source_of(function.__module__),))
+
     def arena(self, sizes: Sizes) -> Arena:
         if (batch := (sizes["rows"], sizes["outputs"])) not in self._arenas:
-            self._arenas[batch] = lay_out(self._plan.resized(sizes), [[step] for step in self._plan.steps])
+            self._arenas[batch] = lay_out(self.fused.resized(sizes), [[step] for step in self.fused.steps])
         return self._arenas[batch]
 
     def buffers(self, sizes: Sizes) -> dict[str, int]:
@@ -28,7 +35,7 @@ class ReferenceFootprint(Footprint):
 
     def allocations(self, sizes: Sizes) -> Counter[str]:
         return Counter(
-            {"activations": self.arena(sizes).nbytes, **by_part(self.buffers(sizes), self._plan, self._ports, sizes)}
+            {"activations": self.arena(sizes).nbytes, **by_part(self.buffers(sizes), self.fused, self._ports, sizes)}
         )
 
     def allowances(self, sizes: Sizes, *, quantising: bool) -> Counter[str]:

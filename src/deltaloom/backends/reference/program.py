@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from deltaloom.backends.host import HostProgram
 from deltaloom.backends.reference import experts, kernels, recurrent, sampling
 from deltaloom.backends.reference.footprint import ReferenceFootprint
-from deltaloom.errors import PlanError
+from deltaloom.backends.timeline import Timeline
+from deltaloom.errors import OptionError, PlanError
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import KernelSpec
@@ -54,6 +55,9 @@ class ReferenceProgram(HostProgram):
                 result = self._code[step.kernel](**{name: given.get(name) for name in self._wanted[step.kernel]})
                 if y is not None:
                     y[:] = result.reshape(y.shape)
+
+    def time(self, work: Callable[[], object]) -> Timeline:
+        raise OptionError("the reference back end is not timed; use --device cpu or --device vulkan")
 
     def close(self) -> None:
         self._arrays.clear()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
+from wgpu.backends.wgpu_native._ffi import lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from deltaloom.backends.vulkan import heaps
@@ -24,6 +25,7 @@ from deltaloom.errors import DeviceError
 STAGING_BYTES = 4 << 20  # Each of the buffers that reads and copies pass through.
 PASSING_BYTES = STAGING_BYTES - 16  # At once. The rest is for the number of a read.
 UNSENT_BYTES = 32 << 20  # wgpu keeps a copy of what is written until the GPU has taken it.
+MOST_QUERIES = 4096  # WebGPU's limit on a set.
 PREFERENCE = "DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"
 LEAST_LIMITS = {
     "max-compute-invocations-per-workgroup": 256,
@@ -72,6 +74,15 @@ class Dispatch(NamedTuple):
     grid: tuple[int, ...]
 
 
+class Queries(NamedTuple):
+    """Timestamps, and the two buffers that they pass through to be fetched."""
+
+    query_set: Any
+    resolved: Any
+    readable: Any
+    period: float  # Nanoseconds in a tick.
+
+
 def padded(nbytes: int) -> int:
     """What a block of that many bytes takes: whole vectors, and never none."""
     return max(-(-nbytes // 16), 1) * 16
@@ -104,8 +115,9 @@ class Gpu:
         self._lock = threading.RLock()  # For the two staging buffers.
         self._unsent = self._reads = 0
         self._failure: str | None = None
+        features = ["subgroup"] * self.tuning.subgroups + ["timestamp-query"] * ("timestamp-query" in adapter.features)
         with self.working():
-            self.device = adapter.request_device_sync(required_features=["subgroup"] * self.tuning.subgroups)
+            self.device = adapter.request_device_sync(required_features=features)
         self._lifeline = Lifeline(self.device)
         self._readable, self._bounce = self.readable(STAGING_BYTES), self._buffer(STAGING_BYTES, "COPY_SRC|COPY_DST")
 
@@ -134,6 +146,16 @@ class Gpu:
     def readable(self, nbytes: int) -> Any:
         """A buffer for `record` to copy to and for `fetch` to read."""
         return self._buffer(padded(nbytes), "MAP_READ|COPY_DST")
+
+    def queries(self) -> Queries:
+        if "timestamp-query" not in self.device.features:
+            raise DeviceError(f"the GPU {self.name} has no timestamp queries, so its kernels cannot be timed")
+        resolved, readable = self._buffer(8 * MOST_QUERIES, "QUERY_RESOLVE|COPY_SRC"), self.readable(8 * MOST_QUERIES)
+        with self.working():
+            period = lib.wgpuQueueGetTimestampPeriod(self.device.queue._internal)  # wgpu has no wrapper for it.
+            return Queries(
+                self.device.create_query_set(type="timestamp", count=MOST_QUERIES), resolved, readable, period
+            )
 
     def send(self, block: Block, start: int, values: NDArray[Any]) -> None:
         """The values arrive with the next submission, before any of its work."""
@@ -173,18 +195,27 @@ class Gpu:
             self.submit(encoder.finish())
 
     def record(
-        self, dispatches: Sequence[Dispatch], results: Sequence[Range] = (), readable: Any = None, at: int = 0
+        self,
+        dispatches: Sequence[Dispatch],
+        results: Sequence[Range] = (),
+        readable: Any = None,
+        at: int = 0,
+        queries: Queries | None = None,
     ) -> Any:
-        """Commands, good for one submission, that dispatch in order and then copy `results` side by side from `at`."""
+        """Commands, good for one submission, that dispatch in order and then copy `results` side by side from `at`.
+
+        With `queries`, each dispatch is a pass of its own, whose start and end are stamped.
+        """
+        if queries and 2 * len(dispatches) > MOST_QUERIES:
+            raise DeviceError(
+                f"a step of {len(dispatches)} dispatches cannot be timed; the most is {MOST_QUERIES // 2}"
+            )
         with self.working():
             encoder = self.device.create_command_encoder()
-            if dispatches:
-                compute = encoder.begin_compute_pass()
-                for pipeline, bindings, grid in dispatches:
-                    compute.set_pipeline(pipeline)
-                    compute.set_bind_group(0, bindings)
-                    compute.dispatch_workgroups(*grid)
-                compute.end()
+            if queries:
+                _encode_timed(encoder, dispatches, queries)
+            elif dispatches:
+                _encode(encoder.begin_compute_pass(), dispatches)
             for buffer, offset, size in results:
                 encoder.copy_buffer_to_buffer(buffer, offset, readable, at, size)
                 at += size
@@ -225,6 +256,22 @@ class Gpu:
                 return self.device.create_buffer(size=size, usage=usage)
             except wgpu.GPUError as error:  # This one failure harms nothing.
                 raise DeviceError(f"the GPU {self.name} is out of memory; try a smaller --context") from error
+
+
+def _encode(compute: Any, dispatches: Sequence[Dispatch]) -> None:
+    for pipeline, bindings, grid in dispatches:
+        compute.set_pipeline(pipeline)
+        compute.set_bind_group(0, bindings)
+        compute.dispatch_workgroups(*grid)
+    compute.end()
+
+
+def _encode_timed(encoder: Any, dispatches: Sequence[Dispatch], queries: Queries) -> None:
+    for index, dispatch in enumerate(dispatches):
+        ends = {"beginning_of_pass_write_index": 2 * index, "end_of_pass_write_index": 2 * index + 1}
+        _encode(encoder.begin_compute_pass(timestamp_writes={"query_set": queries.query_set, **ends}), [dispatch])
+    encoder.resolve_query_set(queries.query_set, 0, 2 * len(dispatches), queries.resolved, 0)
+    encoder.copy_buffer_to_buffer(queries.resolved, 0, queries.readable, 0, 16 * len(dispatches))
 
 
 def is_software(adapter: Any) -> bool:

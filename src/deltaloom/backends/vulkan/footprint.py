@@ -2,19 +2,23 @@
 
 import math
 from collections import Counter, defaultdict
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from deltaloom.backends.footprint import Footprint, by_part, ports_of
+from deltaloom.backends.footprint import Code, Footprint, by_part, ports_of
 from deltaloom.backends.vulkan.device import STAGING_BYTES, UNSENT_BYTES, Gpu, padded
 from deltaloom.backends.vulkan.fusion import fuse
-from deltaloom.backends.vulkan.launches import launches
+from deltaloom.backends.vulkan.launches import Batch, launches
 from deltaloom.backends.vulkan.panels import Panels
 from deltaloom.formats.tensor import NUMPY_TYPES
-from deltaloom.plan.arena import ARENA_ROLES
+from deltaloom.plan.arena import ARENA_ROLES, Arena, Placement
 from deltaloom.plan.buffers import Role, Sizes
-from deltaloom.plan.plan import Plan
+from deltaloom.plan.cost import Cost
+from deltaloom.plan.inputs import Extent
+from deltaloom.plan.plan import Plan, Step
 
 TABLE_ALIGNMENT = 256  # The most that a device may ask of a binding's offset.
 LARGE_TABLES = "edit_tokens", "edit_amounts", "masks", "shortlist"  # Sent only as far as a run uses them.
@@ -26,7 +30,7 @@ ENCODER_BYTES = 5 << 20  # The temporaries of quantising a piece.
 
 class VulkanFootprint(Footprint):
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
-        self.gpu, self.fused = gpu, fuse(plan)
+        self.gpu, self.fused, self._unfused = gpu, fuse(plan), plan
         self._ports = ports_of(self.fused)
         self.homes = _homes(self.fused)
         self.inputs = [name for name, buffer in self.fused.used.items() if buffer.role is Role.INPUT]
@@ -39,6 +43,42 @@ class VulkanFootprint(Footprint):
             plan.derived[gpu] = VulkanFootprint(plan, gpu)
         footprint: VulkanFootprint = plan.derived[gpu]
         return footprint
+
+    def code(self, plan: Plan, step: Step, extent: Extent) -> Code | None:
+        batch = Batch(extent.rows, extent.outputs, extent.sequences, splits=1, tentative=False)
+        used = [launch for launch in launches(plan, step, self.gpu.tuning) if all(launch.grid(batch))]
+        names = dict.fromkeys(launch.shader for launch in used)
+        int8 = any(launch.shader == "product" and launch.settings["quantised"] for launch in used)
+        return (
+            Code("+".join(names), tuple(f"backends/vulkan/wgsl/{name}.wgsl" for name in names), int8) if used else None
+        )
+
+    def cost(self, plan: Plan, step: Step, extent: Extent) -> Cost:
+        """That of the unfused steps between this one's inputs and its results."""
+        unfused, inputs = self._unfused.resized(plan.sizes), {name for _, name in step.reads}
+        wanted = [name for _, name in step.writes]
+        parts: set[Step] = set()
+        while wanted:
+            if (part := self._writers.get((step.phase, wanted.pop()))) and part not in parts:
+                parts.add(part)
+                wanted += [name for _, name in part.reads if name not in inputs]
+        return sum((unfused.step_cost(part, extent) for part in parts), Cost())
+
+    @cached_property
+    def _writers(self) -> dict[tuple[str, str], Step]:
+        return {(step.phase, name): step for step in self._unfused.steps for _, name in step.writes}
+
+    def arena(self, sizes: Sizes) -> Arena:
+        """As if the activations' blocks lay end to end."""
+        blocks = {name: size for name, size in self.blocks(sizes).items() if self.fused.used[name].role in ARENA_ROLES}
+        offsets = dict(zip(blocks, accumulate(blocks.values(), initial=0), strict=False))
+        placements: dict[str, Placement] = {}
+        for index, step in enumerate(self.fused.steps):
+            for name in step.bindings.values():
+                if (home := self.homes.get(name, "")) in blocks:
+                    first = placements[name].first if name in placements else index
+                    placements[name] = Placement(offsets[home], blocks[home], first, index)
+        return Arena(placements, sum(blocks.values()))
 
     def panels(self, name: str) -> Panels | None:
         """The layout of a buffer that is a matrix."""

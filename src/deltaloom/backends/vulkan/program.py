@@ -1,18 +1,21 @@
 """Runs a plan on a GPU. A run is one submission and one small read-back, and everything else stays on the device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache
+from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.program import Progress, Span, silent
+from deltaloom.backends.timeline import Timeline
 from deltaloom.backends.vulkan import shaders
 from deltaloom.backends.vulkan.device import Dispatch, Gpu
 from deltaloom.backends.vulkan.footprint import VulkanFootprint
 from deltaloom.backends.vulkan.launches import Batch, launches
 from deltaloom.backends.vulkan.memory import Memory
+from deltaloom.backends.vulkan.stopwatch import Stopwatch
 from deltaloom.backends.vulkan.tally import VulkanTally
 from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import Tensor
@@ -31,7 +34,7 @@ def numerics(gpu: Gpu) -> str:
 class VulkanProgram:
     def __init__(self, plan: Plan, tensors: Mapping[str, Tensor], gpu: Gpu, progress: Progress = silent) -> None:
         self.plan, self.numerics, self._gpu = plan, numerics(gpu), gpu
-        footprint = VulkanFootprint.of(plan, gpu)
+        self._footprint = footprint = VulkanFootprint.of(plan, gpu)
         fused = footprint.fused.resized(plan.sizes)
         self._launches = [(step, launch) for step in fused.steps for launch in launches(fused, step, gpu.tuning)]
         self._listing = {step.phase for step in fused.steps if "shortlist" in step.bindings}
@@ -41,6 +44,7 @@ class VulkanProgram:
         self._ready: dict[tuple[Batch, Phase], Any] = {}  # Commands for the next run of each shape, the oldest first.
         self._results: NDArray[np.uint32] = np.zeros(1, np.uint32)
         self._tally: VulkanTally | None = None
+        self._stopwatch: Stopwatch | None = None
         self._runs = 0
         self._closed = False
         try:
@@ -69,7 +73,9 @@ class VulkanProgram:
         dispatches, pieces = self._tally.errands() if self._tally else ([], [])
         nbytes = 4 + 8 * extent.outputs
         errands = [gpu.record(dispatches, pieces, self._readable, nbytes)] if dispatches or pieces else []
-        gpu.submit(*errands, self._ready.pop(shape, None) or self._record(*shape))
+        commands = self._ready.pop(shape, None) or self._record(*shape)
+        submitted = perf_counter_ns()
+        gpu.submit(*errands, commands)
         self._ready[shape] = self._record(*shape)  # While the GPU works. Steps tend to repeat.
         if len(self._ready) > KEPT_COMMANDS:
             del self._ready[next(iter(self._ready))]
@@ -78,8 +84,21 @@ class VulkanProgram:
         with gpu.working():
             if self._results[0] != self._runs:  # A lost device may report success, and leave an earlier run's tokens.
                 raise RuntimeError("it did not finish a step")
+        if self._stopwatch:
+            self._stopwatch.note(extent, [self._launches[index][0] for index in self._tape(*shape)], submitted)
         if self._tally:
             self._tally.receive(fetched[nbytes:])
+
+    def time(self, work: Callable[[], object]) -> Timeline:
+        self._stopwatch = stopwatch = Stopwatch(self._gpu)
+        self._ready.clear()
+        try:
+            work()
+        finally:
+            self._stopwatch = None
+            self._ready.clear()
+        plan = self._footprint.fused.resized(self.plan.sizes)
+        return Timeline("vulkan", self._footprint, plan, stopwatch.runs, [stopwatch.track()])
 
     def drawn(self, outputs: int) -> tuple[list[int], list[float]]:
         tokens, logits = self._results[1:].reshape(2, outputs)
@@ -111,13 +130,16 @@ class VulkanProgram:
         if "sampled" in memory.blocks:
             for block in memory.blocks["sampled"], memory.scratch["token_logits"]:
                 results += block.ranges(0, 4 * batch.outputs)
-        return self._gpu.record([*self._tape(batch, phase), self._stamp], results, self._readable)
+        dispatches = [*self._tape(batch, phase).values(), self._stamp]
+        queries = self._stopwatch.queries if self._stopwatch else None
+        return self._gpu.record(dispatches, results, self._readable, queries=queries)
 
-    def _dispatches(self, batch: Batch, phase: Phase) -> list[Dispatch]:
+    def _dispatches(self, batch: Batch, phase: Phase) -> dict[int, Dispatch]:
+        """By the index of each one's launch."""
         grids = {
             index: launch.grid(batch) for index, (step, launch) in enumerate(self._launches) if step.phase == phase
         }
-        return [self._kernel(index).over(*grid) for index, grid in grids.items() if all(grid)]
+        return {index: self._kernel(index).over(*grid) for index, grid in grids.items() if all(grid)}
 
     def _bind(self, index: int) -> shaders.Kernel:
         step, launch = self._launches[index]

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import time
 
 from llvmlite import ir
 
@@ -64,6 +65,13 @@ def relax() -> None:
 def nap() -> None:
     """Sleeps for as short a time as the system offers."""
     call("Sleep" if sys.platform == "win32" else "usleep", ir.VoidType(), I32.llvm()(1))
+
+
+@inline
+def stamp(words: View) -> None:
+    """Stores the seconds and nanoseconds of a monotonic clock in two words. Windows has no such function."""
+    if sys.platform != "win32":
+        call("clock_gettime", I32.llvm(), I32.llvm()(time.CLOCK_MONOTONIC), words.pointer)
 
 
 @routine

@@ -1,4 +1,4 @@
-// Reads all of x and does next to nothing with it: the yardstick of `scripts/gpu_bench.py`.
+// Reads all of x and does next to nothing with it: the yardstick of `deltaloom profile`.
 
 {{ read("x", "vec4u") }}
 {{ write("y", "vec4u") }}

@@ -1,0 +1,37 @@
+"""The limits that no kernel passes on this machine, as measured now."""
+
+from dataclasses import astuple, dataclass
+
+from deltaloom.backends.program import Progress
+from deltaloom.bench.bandwidth import PASSES, read_bandwidth
+from deltaloom.engine.machine import usable_cores
+from deltaloom.options import Device
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is for one second. A multiply-add is two operations."""
+
+    read_bytes: float
+    int8_ops: float
+    float_ops: float
+
+    def peak(self, int8: bool) -> float:
+        return self.int8_ops if int8 else self.float_ops
+
+    def __or__(self, other: "Limits") -> "Limits":
+        """The higher of each, since other work can only lower a reading."""
+        return Limits(*map(max, astuple(self), astuple(other)))
+
+
+def measure_limits(device: Device, threads: int, progress: Progress, passes: int = PASSES) -> Limits:
+    """The CPU's bandwidth is the best of that many `passes` over memory, in each of two ways."""
+    if device == "vulkan":
+        from deltaloom.backends.vulkan import peaks as gpu
+        from deltaloom.backends.vulkan.device import default_gpu
+
+        return Limits(*gpu.peak_rates(default_gpu()))
+    from deltaloom.backends.cpu import peaks as cpu
+
+    threads = min(threads, usable_cores())
+    return Limits(read_bandwidth(threads, passes), *cpu.peak_rates(threads, progress))

@@ -1,0 +1,123 @@
+"""Sums a timeline into a table: a row for each kernel, and one for each other use of a thread's time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from deltaloom.backends.timeline import CLAIMING, DRIVER, PYTHON, WAITING, Timeline
+from deltaloom.plan.cost import Cost
+from deltaloom.report.limits import Limits
+from deltaloom.report.work import Kernel, Work, operations, traffic
+
+OVERHEADS = {WAITING: "barrier waits", CLAIMING: "claiming work", DRIVER: "driver", PYTHON: "Python"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """A kernel's calls in one section. `seconds` is the mean over the threads, so that rows add up to wall time."""
+
+    kernel: Kernel
+    calls: int
+    cost: Cost
+    seconds: float
+
+    @property
+    def byte_rate(self) -> float:
+        return traffic(self.cost) / self.seconds if self.seconds else 0.0
+
+    @property
+    def op_rate(self) -> float:
+        return operations(self.cost) / self.seconds if self.seconds else 0.0
+
+    def shares(self, limits: Limits) -> tuple[float, float]:
+        """Of the read bandwidth, and of the peak for its kind of arithmetic."""
+        return self.byte_rate / limits.read_bytes, self.op_rate / limits.peak(self.kernel.code.int8)
+
+    def as_dict(self, limits: Limits) -> dict[str, Any]:
+        rates = {"bytes_per_second": self.byte_rate, "ops_per_second": self.op_rate}
+        shares = dict(zip(("share_of_bandwidth", "share_of_peak"), self.shares(limits), strict=True))
+        return {
+            **self.kernel.as_dict(),
+            "calls": self.calls,
+            "seconds": self.seconds,
+            **asdict(self.cost),
+            **rates,
+            **shares,
+        }
+
+
+@dataclass(frozen=True)
+class Section:
+    """Some of a timeline's runs. `wall_seconds` is from a clock of the caller's, which no row depends on."""
+
+    name: str
+    timeline: Timeline
+    runs: range
+    tokens: int  # The rows of the model's own runs.
+    steps: int
+    wall_seconds: float
+    rows: Sequence[Row]  # The slowest first.
+    overheads: dict[str, float]
+
+    @property
+    def measured_seconds(self) -> float:
+        return sum(row.seconds for row in self.rows) + sum(self.overheads.values())
+
+    @property
+    def cost(self) -> Cost:
+        return sum((row.cost for row in self.rows), Cost())
+
+    def as_dict(self, limits: Limits) -> dict[str, Any]:
+        return {
+            "tokens": self.tokens,
+            "steps": self.steps,
+            "wall_seconds": self.wall_seconds,
+            "measured_seconds": self.measured_seconds,
+            "tokens_per_second": self.tokens / self.wall_seconds,
+            "kernels": [row.as_dict(limits) for row in self.rows],
+            "overhead_seconds": self.overheads,
+        }
+
+
+def section(name: str, timeline: Timeline, runs: range, wall_seconds: float) -> Section:
+    """Python's time before a run belongs to that run. That before the timeline's first has no mark, and no row."""
+    bounds, work = timeline.bounds(), Work(timeline.footprint, timeline.plan)
+    spent = _seconds(timeline)
+    seconds: dict[Kernel, float] = defaultdict(float)
+    costs: dict[Kernel, list[Cost]] = defaultdict(list)
+    for run in runs:
+        extent, steps = timeline.runs[run]
+        for step, share in zip(steps, spent[run].tolist(), strict=False):
+            if done := work(step, extent):
+                seconds[done[0]] += share
+                costs[done[0]].append(done[1])
+    rows = [Row(kernel, len(costs[kernel]), sum(costs[kernel], Cost()), seconds[kernel]) for kernel in seconds]
+    spent[1:, PYTHON] = (bounds[1:, 0] - bounds[:-1, 1]) / 1e9
+    totals = spent[runs].sum(axis=0).tolist()
+    extents = [extent for run in runs if (extent := timeline.runs[run].extent).phase == "model" and extent.rows]
+    return Section(
+        name,
+        timeline,
+        runs,
+        sum(extent.rows for extent in extents),
+        len(extents),
+        wall_seconds,
+        sorted(rows, key=lambda row: -row.seconds),
+        {label: totals[code] for code, label in OVERHEADS.items() if totals[code]},
+    )
+
+
+def _seconds(timeline: Timeline) -> np.ndarray[Any, np.dtype[np.float64]]:
+    """The threads' mean time within each run, by what they did. The overheads, being negative, index from the end."""
+    bounds = timeline.bounds()
+    spent = np.zeros((len(bounds), max(len(run.steps) for run in timeline.runs) + len(OVERHEADS)))
+    for _, times, doing in timeline.tracks:
+        edges = np.union1d(times, bounds)  # A wait that spans two runs is cut at their ends.
+        marks = times.searchsorted(edges[:-1], "right") - 1
+        run, between = np.divmod(bounds.ravel().searchsorted(edges[:-1], "right") - 1, 2)
+        counted = (marks >= 0) & (between == 0)
+        np.add.at(spent, (run[counted], doing[marks[counted]]), np.diff(edges)[counted])
+    return spent / (1e9 * len(timeline.tracks))

@@ -51,7 +51,7 @@ class ComputeOptions(TypedDict, total=False):
     """What serving and training share."""
 
     device: Annotated[Device | None, Option("Where to compute. Default: auto, a GPU if one can run the model.")]
-    threads: Annotated[int | None, Option("Compute threads. Default: the cores that this process may use.", 1, 1024)]
+    threads: Annotated[int | None, Option("Compute threads. Default: one for each usable fast core.", 1, 1024)]
     memory: Annotated[
         str | int | None, Option("The memory budget, such as 6G. Default: a safe share of what is free.", size=True)
     ]

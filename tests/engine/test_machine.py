@@ -1,5 +1,9 @@
 import os
+import subprocess
+import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from deltaloom.engine.machine import free_memory, usable_cores
@@ -36,3 +40,37 @@ def test_v1_limits_count(root):
 
 def test_without_a_quota_the_affinity_decides(root):
     assert usable_cores(root("1:cpu:/\n", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"})) == 16
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads"),
+    [
+        ([(2, "")] * 8, 8),
+        ([(2, "1024")] * 4 + [(1, "640")] * 8, 12),
+        ([(1, "380")] * 8 + [(1, "870")] * 6 + [(1, "1024")] * 2, 8),
+        ([(8, "")] * 2, 4),
+    ],
+    ids=["two threads a core", "efficiency cores", "little cores", "few cores"],
+)
+def test_there_is_a_thread_for_each_fast_core(tmp_path, root, cores, threads):
+    """Each core is its number of hardware threads, and its capacity if the system gives one."""
+    first = 0
+    for siblings, capacity in cores:
+        for number in range(first, first + siblings):
+            (folder := tmp_path / f"sys/devices/system/cpu/cpu{number}/topology").mkdir(parents=True)
+            (folder / "thread_siblings_list").write_text(f"{first}-{first + siblings - 1}\n")
+            if capacity:
+                (folder.parent / "cpu_capacity").write_text(f"{capacity}\n")
+        first += siblings
+    assert usable_cores(root("", {})) == threads
+
+
+def test_a_mac_leaves_out_its_efficiency_cores(tmp_path, monkeypatch):
+    levels = "hw.perflevel0.physicalcpu: 8", "hw.perflevel0.name: Performance"
+    levels += "hw.perflevel1.physicalcpu: 4", "hw.perflevel1.name: Efficiency"
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 12)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 12)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="\n".join(levels)))
+    assert usable_cores(tmp_path) == 8

@@ -2,15 +2,27 @@
 
 import math
 import os
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 import psutil
 
+FEW_THREADS = 4  # Up to here, even a core's second thread or a slow core adds more than it costs.
+
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may run on, cut to its cgroups' CPU quotas."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many threads to compute with: one for each fast core that this process may run on, within its CPU quotas.
+
+    Two threads of one core share its vector units, and a slow core holds up each stage for its last item.
+    """
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        logical, fast = len(allowed), _fast_cores(root, allowed)
+    else:
+        logical, fast = os.cpu_count() or 1, (psutil.cpu_count(logical=False) or 1) - _apple_efficiency_cores()
+    cores = max(fast, min(logical, FEW_THREADS))
     for group in _cgroups(root, "cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
@@ -33,6 +45,25 @@ def free_memory(root: Path = Path("/")) -> int:
 def resident_memory() -> int:
     """The bytes that this process holds now."""
     return int(psutil.Process().memory_info().rss)
+
+
+def _fast_cores(root: Path, allowed: Iterable[int]) -> int:
+    """The physical cores with at least half of the best one's capacity. That leaves out ARM's little cores."""
+    capacities = {}
+    for folder in (root / f"sys/devices/system/cpu/cpu{number}" for number in allowed):
+        core = _read(folder / "topology/thread_siblings_list") or folder.name
+        capacities[core] = int(_read(folder / "cpu_capacity") or 0)
+    best = max(capacities.values())
+    return sum(2 * capacity >= best for capacity in capacities.values())
+
+
+def _apple_efficiency_cores() -> int:
+    if sys.platform != "darwin":
+        return 0
+    lines = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True).stdout.splitlines()
+    facts = dict(line.partition(": ")[::2] for line in lines)
+    levels = [key.removesuffix(".name") for key, value in facts.items() if value == "Efficiency"]
+    return sum(int(facts[f"{level}.physicalcpu"]) for level in levels)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

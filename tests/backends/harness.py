@@ -37,7 +37,7 @@ ISAS = {
     "emulated-vnni": replace(host_isa(), dot="plain", lanes=16, tile_rows=6, signed_bytes=False, streaming=ONE_STREAM),
 }
 TESTED_ISAS = list(ISAS)
-if host_isa().dot == "vnni":  # It needs no emulation, and can run the code of AVX2.
+if (host_isa().dot, host_isa().lanes) == ("vnni", 16):  # It needs no emulation, and can run the code of AVX2.
     ISAS["avx2"], TESTED_ISAS[-1] = Isa("pairs", 8, 4, True, "haswell", ""), "avx2"
 
 

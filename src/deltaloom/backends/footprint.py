@@ -8,7 +8,7 @@ from deltaloom.plan.arena import Arena
 from deltaloom.plan.buffers import Layout, Role, Sizes
 from deltaloom.plan.contract import Port
 from deltaloom.plan.cost import Cost
-from deltaloom.plan.inputs import STASH_ROWS, Extent
+from deltaloom.plan.inputs import STASHES, Extent
 from deltaloom.plan.plan import Plan, Step
 
 
@@ -62,7 +62,7 @@ def by_part(nbytes: Mapping[str, int], plan: Plan, ports: Mapping[str, Port], si
         if state := ports[name].state:
             parts["state" if state[0] is Layout.BOUNDARY else "kv"] += size
         elif (buffer := plan.used[name]).role is Role.STASH:
-            parts["stashes" if STASH_ROWS in buffer.shape else "draft head"] += size
+            parts["stashes" if STASHES in buffer.shape else "draft head"] += size
         else:
             parts["tables"] += size
     parts["snapshots"] = parts["state"] * (sizes["slots"] - sizes["sequences"]) // sizes["slots"]

@@ -19,6 +19,7 @@ from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Compiled, Parameter, Variant, target_machine
 from deltaloom.backends.cpu.vector.bridge import link_routines
 from deltaloom.backends.cpu.vector.halves import half_conversions
+from deltaloom.backends.cpu.vector.target import targeting
 from deltaloom.backends.cpu.vector.values import F32, F64, I64, U8, Tile, View, emitting
 
 
@@ -28,7 +29,7 @@ def compile_kernel(isa: Isa, variant: Variant) -> Compiled:
 
 
 def optimised_module(isa: Isa, variant: Variant) -> tuple[llvm.ModuleRef, list[Parameter]]:
-    with global_compiler_lock:
+    with global_compiler_lock, targeting(isa.family):
         cpu_target.target_context.refresh()
         entry, parameters = _entry_point(variant)
     machine = target_machine(isa)

@@ -47,7 +47,7 @@ class CpuFootprint(Footprint):
 
     def code(self, plan: Plan, step: Step, extent: Extent) -> Code | None:
         how, _ = self.launch(plan, step, extent)
-        module, _, name = how.variant.kernel.rpartition(".")
+        module, _, name = how.callees.get("product", how.variant).kernel.rpartition(".")
         int8 = any(plan.buffers[x].role in ARENA_ROLES and plan.buffers[x].dtype.block > 1 for _, x in step.reads)
         return Code(name, (source_of(module),), int8) if how.items else None
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from deltaloom.backends.fusion import sum_of
+from deltaloom.backends.fusion import GATED_DELTA_NET, sum_of
 from deltaloom.formats.dtypes import F32, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Sizes
@@ -92,6 +92,11 @@ def attend(kv: DType) -> KernelSpec:
     )
     return KernelSpec("attend", ports, op.ATTENTION.operations, ("period", "offset", "skipped"))
 
+
+# The shared one, with a 64-bit count for each key head of a sequence, by which its pieces find the last to finish.
+SPLIT_DELTA_NET = replace(
+    GATED_DELTA_NET, ports=(*GATED_DELTA_NET.ports, Port("arrivals", Access.UPDATE, "stashes 2*key_heads", (I32,)))
+)
 
 # y = table[shortlist], in panels. `held` has one more than the token in each row of y, so only changes are copied.
 GATHER_ROWS = KernelSpec(

@@ -12,7 +12,7 @@ from deltaloom.formats.dtypes import F32, I32, DType
 from deltaloom.plan import kernels as op
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import KernelSpec
-from deltaloom.plan.inputs import PAIR, SHORTLIST
+from deltaloom.plan.inputs import PAIR, SHORTLIST, STASHES
 from deltaloom.plan.plan import Plan, Step
 from deltaloom.plan.rewrite import Graph, rewrite
 
@@ -22,9 +22,17 @@ _INPUTS = {"weight": "x", "gate_weight": "gate_x"}
 
 
 def fuse(plan: Plan, isa: Isa) -> Plan:
-    for rule in gated_delta_net, rotate, _attention, _listed_matmul, _matmul, _experts, partial(_quantize, isa):
+    for rule in _delta_net, rotate, _attention, _listed_matmul, _matmul, _experts, partial(_quantize, isa):
         plan = rewrite(plan, rule)
     return plan
+
+
+def _delta_net(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if not (steps := gated_delta_net(graph, step)):
+        return None
+    (layer,) = steps
+    arrivals = graph.declare(Buffer("arrivals", Role.STASH, I32, (STASHES, PAIR * int(layer.params["key_heads"]))))
+    return [replace(layer, kernel=fused.SPLIT_DELTA_NET, bindings={**layer.bindings, "arrivals": arrivals})]
 
 
 def _attention(graph: Graph, step: Step) -> Sequence[Step] | None:

@@ -5,9 +5,11 @@ from functools import cache
 from typing import Literal
 
 import llvmlite.binding as llvm
+from numpy._core._multiarray_umath import __cpu_features__
 
-# How bytes are multiplied. "pairs" sums in 16 bits (vpmaddubsw), "vnni" in 32 (vpdpbusd), "plain" is portable IR.
-Dot = Literal["pairs", "vnni", "plain"]
+# How bytes are multiplied. On x86, "pairs" sums in 16 bits (vpmaddubsw) and "vnni" in 32 (vpdpbusd). "sdot" is NEON's
+# product of signed bytes, and "plain" is portable IR.
+Dot = Literal["pairs", "vnni", "sdot", "plain"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Isa:
     cpu: str  # LLVM's name and feature list for the processor.
     features: str = field(repr=False)
     streaming: Streaming = ZEN_3
+    triple: str = field(default_factory=llvm.get_process_triple, repr=False)
+
+    @property
+    def family(self) -> str:
+        """Such as "x86_64" or "aarch64"."""
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
     @property
     def panel(self) -> int:
@@ -41,10 +49,13 @@ class Isa:
 
 @cache
 def host_isa() -> Isa:
-    features = llvm.get_host_cpu_features()
-    processor = llvm.get_host_cpu_name(), features.flatten()
+    features, cpu = llvm.get_host_cpu_features(), llvm.get_host_cpu_name()
+    # LLVM does not list the dot product on Linux, and lists nothing on macOS. NumPy asks the system.
+    if cpu.startswith("apple-m") or __cpu_features__.get("ASIMDDP"):
+        return Isa("sdot", 4, 4, True, cpu, llvm.FeatureMap(features, dotprod=True).flatten())
+    processor = cpu, features.flatten()
     if all(map(features.get, ("avx512vnni", "avx512bw", "avx512vl"))):
         return Isa("vnni", 16, 6, False, *processor, ZEN_5)
     if all(map(features.get, ("avx2", "fma", "f16c"))):
-        return Isa("pairs", 8, 4, True, *processor)
+        return Isa("vnni", 8, 4, False, *processor) if features.get("avxvnni") else Isa("pairs", 8, 4, True, *processor)
     return Isa("plain", 4, 4, True, *processor)

@@ -7,6 +7,7 @@ from functools import cache
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Variant
 from deltaloom.backends.cpu.panels import Panels, float_tiling, panels_of
+from deltaloom.backends.cpu.splitting import key_head_pieces, product_rows, row_pieces, streaming_split
 from deltaloom.backends.cpu.tiling import (
     CHUNK,
     EXPERT_COLUMNS,
@@ -79,22 +80,18 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes, gate: DT
             )
     match kernel:
         case "matmul":
-            panels, items = panels_of(isa, dtype), -(-n["width"] // isa.panel)
-            if isinstance(panels, Panels) and n["rows"] > isa.streaming.most_rows:
-                sums = 4 * SLAB_PANELS * n["tile_rows"] * isa.panel
-                return Launch(variant("matmul.slab_matmul", panels), items, panels.slab_bytes + sums)
-            streams = isa.streaming.streams
-            items, sums = -(-items // streams) * bool(n["rows"]), 4 * streams * isa.tile_rows * isa.panel
-            return Launch(variant("matmul.matmul", panels), items, sums, split=1)  # Each claim starts its streams cold.
+            return _in_row_blocks(isa, threads, _matmul(isa, threads, dtype, n), n["rows"])
         case "expert_matmul":
             return _expert_matmul(isa, threads, {"": dtype, "gate_": gate or dtype}, n)
         case "route" | "sort_routes":
             items = n["rows"] if kernel == "route" else int(n["rows"] > 1)
             return Launch(variant(f"experts.{kernel}"), items, 4 * (n["experts"] + WIDTH))
         case "mix_experts":
-            return Launch(variant("experts.mix_experts"), n["rows"], 4 * n["active"])
+            pieces = row_pieces(threads, n["rows"], n["width"])
+            return _in_pieces(variant("experts.mix_experts"), n["rows"], pieces, 4 * n["active"])
         case "quantize":
-            return Launch(variant("quantize.quantize", _quantizers(isa)[dtype]), n["rows"], 4 * n["width"])
+            pieces = 1 if "norm_width" in n else row_pieces(threads, n["rows"], n["width"])  # A norm reads all of it.
+            return _in_pieces(variant("quantize.quantize", _quantizers(isa)[dtype]), n["rows"], pieces, 4 * n["width"])
         case "embed":
             return Launch(variant("weights.embed", panels_of(isa, dtype)), n["rows"])
         case "gather_rows":
@@ -109,8 +106,10 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes, gate: DT
             if n.get("stash_rows", 0) > RUN_TOKENS:
                 raise PlanError(f"the CPU back end verifies at most {RUN_TOKENS} rows of a sequence at once")
             row, spare = 2 * n["key_dim"] + n["value_dim"] + 2, STRIP * n["key_dim"]
-            scratch_bytes = 4 * ((RUN_TOKENS + n.get("history", 0) + 1) * row + spare)
-            return Launch(variant(f"gdn.{kernel}"), n["sequences"] * n["key_heads"], scratch_bytes)
+            scratch_bytes = 4 * ((RUN_TOKENS + 2 * n.get("history", 0) + 1) * row + spare)
+            heads, group = n["sequences"] * n["key_heads"], n["value_heads"] // n["key_heads"]
+            pieces = key_head_pieces(threads, heads, group) if kernel == "gated_delta_net" else 1
+            return _in_pieces(variant(f"gdn.{kernel}"), heads, pieces, scratch_bytes)
         case "take_rows":
             return Launch(variant("plain.take_rows"), n["outputs"])
         case "sample":
@@ -132,6 +131,7 @@ def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Va
             yield variant("matmul.slab_matmul", panels)
     inputs = dict.fromkeys(panels.activations for panels in layouts if isinstance(panels, Panels))
     yield from (variant("quantize.quantize", _quantizers(isa)[dtype]) for dtype in inputs)
+    yield variant("row_blocks.blocked_matmul")
     yield variant("experts.expert_matmul", isa)
     yield from (variant(f"experts.{kernel}") for kernel in ("route", "sort_routes", "mix_experts"))
     yield variant("attention.store_kv", isa)
@@ -148,10 +148,36 @@ def _quantizers(isa: Isa) -> dict[DType, Panels]:
     return {panels.activations: panels for panels in every if isinstance(panels, Panels)}
 
 
+def _in_pieces(code: Variant, wholes: int, pieces: int, scratch_bytes: int) -> Launch:
+    return Launch(code, wholes * pieces, scratch_bytes, extra={"pieces": pieces})
+
+
+def _matmul(isa: Isa, threads: int, dtype: DType, n: Sizes) -> Launch:
+    panels, items = panels_of(isa, dtype), -(-n["width"] // isa.panel)
+    if isinstance(panels, Panels) and n["rows"] > isa.streaming.most_rows:
+        sums = 4 * SLAB_PANELS * n["tile_rows"] * isa.panel
+        return Launch(variant("matmul.slab_matmul", panels), items, panels.slab_bytes + sums)
+    streams = isa.streaming.streams
+    items, sums = -(-items // streams) * bool(n["rows"]), 4 * streams * isa.tile_rows * isa.panel
+    return Launch(variant("matmul.matmul", panels), items, sums, streaming_split(threads))
+
+
+def _in_row_blocks(isa: Isa, threads: int, product: Launch, rows: int) -> Launch:
+    if (block_rows := product_rows(isa, threads, rows, product.items)) >= rows:
+        return product
+    return Launch(
+        variant("row_blocks.blocked_matmul"),
+        product.items * -(-rows // block_rows),
+        8 * MATMUL_WORDS + product.scratch_bytes,
+        extra={"block_rows": block_rows, "block_items": product.items},
+        callees={"product": product.variant},
+    )
+
+
 def _expert_matmul(isa: Isa, threads: int, matrices: Mapping[str, DType], n: Sizes) -> Launch:
     """`matrices` has each one's type, by the prefix of its arguments."""
     products = {
-        prefix + name: launch(isa, threads, "matmul", dtype, {**n, "rows": rows, "tile_rows": rows})
+        prefix + name: _matmul(isa, threads, dtype, {**n, "rows": rows, "tile_rows": rows})
         for prefix, dtype in matrices.items()
         for name, rows in (("few", 1), ("many", EXPERT_ROWS))
     }

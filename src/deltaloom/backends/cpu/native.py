@@ -80,10 +80,10 @@ class Function:
 
 
 def target_machine(isa: Isa) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(isa.triple)
     return target.create_target_machine(isa.cpu, isa.features, opt=3, codemodel="jitdefault", jit=True)
 
 

@@ -1,10 +1,11 @@
 """A mixture of experts. Its products call the kernels of `matmul` by address, so nothing here knows a weight's type."""
 
 from deltaloom.backends.cpu.isa import Isa
+from deltaloom.backends.cpu.kernels.rows import piece_of
 from deltaloom.backends.cpu.tiling import EXPERT_COLUMNS, EXPERT_ROWS, MATMUL_WORDS, WIDTH
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import exp, sigmoid
-from deltaloom.backends.cpu.vector.threads import address_of, call_kernel, view_at
+from deltaloom.backends.cpu.vector.threads import address_of, call_kernel, pack_arguments, view_at
 from deltaloom.backends.cpu.vector.tiles import convert, fma, full, iota, largest, maximum, minimum, where
 from deltaloom.backends.cpu.vector.values import F32, I32, I64, Index, Number, Tile, View
 from deltaloom.backends.cpu.vector.views import (
@@ -148,7 +149,7 @@ def _multiply(
     """Runs all items of a product. Its arguments and its scratch follow the room for x."""
     rows, width, depth = shape
     words, items = typed(x[0], I64) + EXPERT_ROWS * depth // 2, width // isa.panel
-    _pack(words, x, weight, rows_of(view_at(0, F32), 0), gate, y, rows, width, depth)
+    pack_arguments(words, x, weight, rows_of(view_at(0, F32), 0), gate, y, rows, width, depth)
     if many == few or rows <= isa.streaming.most_rows:
         many, items = few, (items + isa.streaming.streams - 1) // isa.streaming.streams
     call_kernel(many, address_of(words), 0, items, address_of(words + MATMUL_WORDS))
@@ -157,14 +158,6 @@ def _multiply(
 @inline
 def _stride(matrix: View) -> Number:
     return matrix.strides[0]
-
-
-@inline
-def _pack(words: View, *arguments: View | Tile | int) -> None:
-    """As `native.Function.pack` does."""
-    fields = ((address_of(each), *each.strides) if isinstance(each, View) else (each,) for each in arguments)
-    for at, word in enumerate(word for field in fields for word in field):
-        words[at] = word
 
 
 @routine
@@ -182,10 +175,12 @@ def mix_experts(
     y: Floats2,
     width: int,
     active: int,
+    pieces: int,
 ) -> None:
-    """An item is a row."""
+    """An item is one of the `pieces` of a row."""
     weights = typed(scratch, F32)
-    for row in range(start, stop):
+    for item in range(start, stop):
+        row, first, end = piece_of(item, pieces, width // EXPERT_COLUMNS)
         choices, mass = rows_from(routes, row * active), convert(0, F32)
         best = scores[row, routes[choices[0, PLACE], EXPERT]]
         for rank in range(active):
@@ -194,7 +189,7 @@ def mix_experts(
         for rank in range(active):
             weights[rank] /= mass
         share = sigmoid(shared_gate[row, 0])
-        for at in range(0, width, EXPERT_COLUMNS):
+        for at in range(first * EXPERT_COLUMNS, end * EXPERT_COLUMNS, EXPERT_COLUMNS):
             value = load(shared[row], at, EXPERT_COLUMNS) * share
             for rank in range(active):
                 value = fma(load(x[choices[rank, PLACE]], at, EXPERT_COLUMNS), weights[rank], value)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from deltaloom.backends.cpu.kernels import records
 from deltaloom.backends.cpu.panels import SPAN, FloatTiling, Panels
 from deltaloom.backends.cpu.vector.bridge import inline, routine
-from deltaloom.backends.cpu.vector.dot import add_scaled, dot2, dot4, longest_run, partial_element
+from deltaloom.backends.cpu.vector.dot import add_scaled, dot2, dot4, fours, longest_run, partial_element
 from deltaloom.backends.cpu.vector.tiles import fma, full, join, split
-from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, U32, Element, Index, Tile, View
+from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, Element, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import load, prefetch, typed
 
 FLOAT_STEPS = 4  # Columns in one turn of the float loop.
@@ -71,7 +71,7 @@ def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -
         else:
             partial = full(0, 1, 1, element)
         for step in range(first, first + run):
-            activations = _column(tiling, x, SPAN * span + 4 * step, U32)
+            activations = fours(isa, x + SPAN * span, step, tiling.rows)
             partial = dot4(isa, coding.bits, partial, records.codes(panels, record, span, step), activations)
         whole = add_scaled(isa, whole, partial, records.factor(panels, record, group))
     return whole

@@ -1,7 +1,7 @@
 """Turns rows of floats into the int8 records that a quantised matrix multiplies."""
 
 from deltaloom.backends.cpu.kernels.records import EACH_BYTE
-from deltaloom.backends.cpu.kernels.rows import rms_norm_row
+from deltaloom.backends.cpu.kernels.rows import piece_of, rms_norm_row
 from deltaloom.backends.cpu.panels import SPAN, Panels
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.dot import dot4, partial_element
@@ -16,15 +16,25 @@ TINY = 1e-30  # A block this small is taken as zero, since its inverse would ove
 
 @routine
 def quantize(
-    panels: Panels, start: int, stop: int, scratch: Bytes, x: Floats2, norm: Floats, y: Bytes2, width: int, eps: float
+    panels: Panels,
+    start: int,
+    stop: int,
+    scratch: Bytes,
+    x: Floats2,
+    norm: Floats,
+    y: Bytes2,
+    width: int,
+    eps: float,
+    pieces: int,
 ) -> None:
-    """An item is a row. With `norm`, the row passes an RMS norm first."""
-    for row in range(start, stop):
+    """An item is one of the `pieces` of a row. With `norm`, the whole row passes an RMS norm first."""
+    for item in range(start, stop):
+        row, first, end = piece_of(item, pieces, width // panels.dtype.block)
         values = x[row]
         if present(norm):
             values = typed(scratch, F32)
             rms_norm_row(x[row], norm, values, width, eps)
-        for block in range(width // panels.dtype.block):
+        for block in range(first, end):
             floats, record = values + block * panels.dtype.block, y[row] + block * panels.activations.block_bytes
             peaks = full(0, SPAN, 1, I32)
             for span in range(panels.spans):

@@ -47,10 +47,11 @@ def _merged(fields: list[Tile]) -> Tile:
 def codes(panels: Panels, record: View, span: Index, step: int) -> Tile:
     """Four columns of every row, a byte each. Step s of a p-bit plane is in word s % p, from bit s // p * p."""
     words, low, fields = _words(panels, record, span), 0, []
+    element, each = (U8, 1) if panels.isa.dot == "sdot" else (U32, EACH_BYTE)  # NEON shifts bytes, which saves masks.
     for width in panels.planes:
-        word, shift = load(words[low + step % width], 0, panels.isa.panel), step // width * width
+        word, shift = load(words[low + step % width], 0, panels.isa.panel).bits(element), step // width * width
         moved = word >> shift - low if shift >= low else word << low - shift
-        fields.append(moved & (2**width - 1 << low) * EACH_BYTE)
+        fields.append((moved & (2**width - 1 << low) * each).bits(U32))
         low += width
     if not panels.indexed:
         return _merged(fields)

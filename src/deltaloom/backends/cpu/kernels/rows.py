@@ -10,6 +10,13 @@ from deltaloom.plan.kernels import L2_NORM_EPS
 
 
 @routine
+def piece_of(item: int, pieces: int, parts: int) -> tuple[int, int, int]:
+    """An item's row and its range of the row's parts, where each row is `pieces` items."""
+    piece = item % pieces
+    return item // pieces, piece * parts // pieces, (piece + 1) * parts // pieces
+
+
+@routine
 def _sum_of_squares(x: View, dim: int) -> Tile:
     squares = full(0, WIDTH)
     for at in range(0, dim, WIDTH):

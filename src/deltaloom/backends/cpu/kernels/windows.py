@@ -32,6 +32,23 @@ def first_logged(carry: View) -> int:
 
 
 @routine
+def _row(window: View, stash: View, index: int, history: int) -> View:
+    """The pending rows follow the window's."""
+    row: View = window[index] if index < history else stash[index - history]
+    return row
+
+
+@routine
+def copy_window(window: View, stash: View, copy: View, carry: View, channels: int, history: int, fresh: bool) -> None:
+    """Fills `copy` with the window that `carry_window` would give, and changes nothing else."""
+    for tap in range(history):
+        if fresh:
+            fill_row(copy[tap], channels, 0.0)
+        else:
+            copy_row(_row(window, stash, tap + carry[PENDING], history), copy[tap], channels)
+
+
+@routine
 def carry_window(
     x: View, window: View, stash: View, spare: View, carry: View, channels: int, history: int, fresh: bool, tokens: int
 ) -> View:
@@ -39,8 +56,7 @@ def carry_window(
     for tap in range(history):
         if fresh:
             fill_row(window[tap], channels, 0.0)
-        later = tap + carry[PENDING]
-        source = window[later] if later < history else stash[later - history]
+        source = _row(window, stash, tap + carry[PENDING], history)
         if carry[TENTATIVE]:
             copy_row(source, spare[tap], channels)
         if carry[WRITE_BACK]:

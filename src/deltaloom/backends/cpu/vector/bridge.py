@@ -13,6 +13,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import lower_builtin, lower_getattr_generic, models, register_model, typeof_impl
 
+from deltaloom.backends.cpu.vector.target import family
 from deltaloom.backends.cpu.vector.values import (
     BOOL,
     F32,
@@ -182,7 +183,7 @@ def routine(function: Callable[P, R]) -> Callable[P, R]:
     """Has Numba compile `function` for each set of argument types. Any other object that it is given is a constant."""
 
     @cache
-    def compiled(kinds: tuple[Any, ...]) -> Any:
+    def compiled(kinds: tuple[Any, ...], _family: str) -> Any:
         flags = compiler.Flags()
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
         flags.error_model = "numpy"
@@ -195,7 +196,7 @@ def routine(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def invoke(*arguments: P.args, **_: P.kwargs) -> R:
         kinds, values = zip(*map(_to_numba, arguments), strict=True)
-        result = compiled(tuple(map(types.unliteral, kinds)))
+        result = compiled(tuple(map(types.unliteral, kinds)), family())
         context, signature = cpu_target.target_context, result.signature
         _, value = context.call_internal_no_propagate(builder(), result.fndesc, signature, values)
         return _from_numba(signature.return_type, value)  # type: ignore[no-any-return]
@@ -207,4 +208,6 @@ def link_routines(module: llvm.ModuleRef) -> None:
     """Adds every routine that the module calls, however indirectly."""
     while needed := [f.name for f in module.functions if f.is_declaration and f.name in _routines]:
         for symbol in needed:
-            module.link_in(_routines[symbol], preserve=True)
+            callee = _routines[symbol]
+            callee.triple, callee.data_layout = module.triple, module.data_layout  # Numba gave it this machine's.
+            module.link_in(callee, preserve=True)

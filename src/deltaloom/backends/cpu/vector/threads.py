@@ -1,12 +1,16 @@
-"""Atomics, waiting, and a thread's floating-point mode."""
+"""Atomics, waiting, and a thread's floating-point mode.
 
-import platform
+Every atomic is sequentially consistent, so what a thread wrote before one is there for whoever reads its word. That
+holds on processors that reorder plain loads and stores, as ARM's do.
+"""
+
 import sys
 import time
 
 from llvmlite import ir
 
 from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.target import family
 from deltaloom.backends.cpu.vector.values import (
     BOOL,
     I32,
@@ -23,9 +27,6 @@ from deltaloom.backends.cpu.vector.values import (
 )
 
 SPINS = 4000  # About 100 us: longer than a stage's stragglers in decode, and far shorter than a time slice.
-
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_ARM = platform.machine().lower() in ("aarch64", "arm64")
 
 
 def _word(value: Index) -> ir.Value:
@@ -58,7 +59,10 @@ def atomic_replace(words: View, at: Index, expected: Index, value: Index) -> Num
 @inline
 def relax() -> None:
     """One turn of a spin loop."""
-    builder().asm(ir.FunctionType(ir.VoidType(), []), "pause" if _X86 else "isb" if _ARM else "", "", [], True)
+    if family() == "x86_64":
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    elif family() == "aarch64":  # Its hint for this, `yield`, takes no time on most cores.
+        call("llvm.aarch64.isb", ir.VoidType(), I32.llvm()(15))
 
 
 @inline
@@ -115,22 +119,30 @@ def call_kernel(address: Index, arguments: Index, start: Index, stop: Index, scr
 
 
 @inline
+def pack_arguments(words: View, *arguments: View | Tile | int) -> None:
+    """For `call_kernel`, as `native.Function.pack` does."""
+    fields = ((address_of(each), *each.strides) if isinstance(each, View) else (each,) for each in arguments)
+    for at, word in enumerate(word for field in fields for word in field):
+        words[at] = word
+
+
+@inline
 def flush_denormals() -> Tile:
     """Has this thread round to nearest and treat denormals, which are slow, as zero. Returns the mode before."""
     before = as_tile(0, I64)
-    if _X86:
+    if family() == "x86_64":
         call("llvm.x86.sse.stmxcsr", ir.VoidType(), cell := builder().alloca(I32.llvm()))
         before = Tile(I32, 1, (builder().load(cell),))
-    elif _ARM:
+    elif family() == "aarch64":
         before = Tile(I64, 1, (call("llvm.aarch64.get.fpcr", I64.llvm()),))
-    set_float_mode(0x9FC0 if _X86 else 1 << 24)
+    set_float_mode(0x9FC0 if family() == "x86_64" else 1 << 24)
     return before
 
 
 @inline
 def set_float_mode(mode: Index) -> None:
-    if _X86:
+    if family() == "x86_64":
         builder().store(as_tile(mode, I32).rows[0], cell := builder().alloca(I32.llvm()))
         call("llvm.x86.sse.ldmxcsr", ir.VoidType(), cell)
-    elif _ARM:
+    elif family() == "aarch64":
         call("llvm.aarch64.set.fpcr", ir.VoidType(), _word(mode))

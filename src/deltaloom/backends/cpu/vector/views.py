@@ -6,6 +6,7 @@ from typing import Annotated
 from llvmlite import ir
 
 from deltaloom.backends.cpu.vector.bridge import inline
+from deltaloom.backends.cpu.vector.target import family
 from deltaloom.backends.cpu.vector.threads import address_of
 from deltaloom.backends.cpu.vector.tiles import iota, llvm_suffix, stack
 from deltaloom.backends.cpu.vector.values import (
@@ -88,15 +89,29 @@ def store(view: View, at: Index, tile: Tile) -> None:
 @inline
 def load_below(view: View, at: Index, lanes: int, end: Index, padding: float = 0) -> Tile:
     """`load` of one row that touches nothing from `end` on, and has `padding` there."""
-    mask, fill = _below(at, lanes, end), as_tile(padding, view.element).pick([0] * lanes)
-    name, (pad,) = f"llvm.masked.load.{llvm_suffix(fill)}.p0", fill.rows
-    return replace(fill, rows=(call(name, pad.type, (view + at).address(lanes), I32.llvm()(1), mask, pad),))
+    fill, address = as_tile(padding, view.element).pick([0] * lanes), (view + at).address(lanes)
+
+    def masked() -> ir.Value:
+        name, (pad,) = f"llvm.masked.load.{llvm_suffix(fill)}.p0", fill.rows
+        return call(name, pad.type, address, I32.llvm()(1), _below(at, lanes, end), pad)
+
+    if family() == "x86_64":
+        return replace(fill, rows=(masked(),))
+    with builder().if_else(_within(at, lanes, end), likely=True) as (whole, partial):
+        with whole:
+            loaded = builder().load(address, align=1), builder().block
+        with partial:  # NEON has no masks, so this is a branch for each lane.
+            padded = masked(), builder().block
+    row = builder().phi(fill.rows[0].type)
+    for value, block in loaded, padded:
+        row.add_incoming(value, block)
+    return replace(fill, rows=(row,))
 
 
 @inline
 def store_below(view: View, at: Index, row: Tile, end: Index) -> None:
     """`store` of one row that touches nothing from `end` on."""
-    with builder().if_else((as_tile(at, I64) + row.lanes <= end).rows[0], likely=True) as (whole, partial):
+    with builder().if_else(_within(at, row.lanes, end), likely=True) as (whole, partial):
         with whole:
             store(view, at, row)
         with partial:  # Masked stores are slow on AMD's processors.
@@ -118,6 +133,10 @@ def prefetch(view: View, at: Index, count: int = 1, to_write: bool = False) -> N
     for offset in range(0, count * view.element.bits // 8, LINE):
         line = typed(view + at, U8) + offset
         call("llvm.prefetch.p0", ir.VoidType(), line.pointer, *map(I32.llvm(), (int(to_write), 3, 1)))
+
+
+def _within(at: Index, lanes: int, end: Index) -> ir.Value:
+    return (as_tile(at, I64) + lanes <= end).rows[0]
 
 
 def _below(at: Index, lanes: int, end: Index) -> ir.Value:

@@ -63,6 +63,8 @@ def by_part(nbytes: Mapping[str, int], plan: Plan, ports: Mapping[str, Port], si
             parts["state" if state[0] is Layout.BOUNDARY else "kv"] += size
         elif (buffer := plan.used[name]).role is Role.STASH:
             parts["stashes" if STASHES in buffer.shape else "draft head"] += size
+        elif buffer.role in (Role.WEIGHT, Role.GRADIENT_SUM):
+            parts["weights" if buffer.role is Role.WEIGHT else "gradients"] += size
         else:
             parts["tables"] += size
     parts["snapshots"] = parts["state"] * (sizes["slots"] - sizes["sequences"]) // sizes["slots"]

@@ -41,7 +41,13 @@ class Role(StrEnum):
     WEIGHT = auto()
     STATE = auto()  # Kept from one run of the plan to the next.
     STASH = auto()  # Kept too, but only for speculation: no checkpoint holds it.
-    GRADIENT = auto()
+    GRADIENT = auto()  # Of an activation, and as short-lived.
+    GRADIENT_SUM = auto()  # One that runs add to, until the host clears it.
+
+
+def gradient_of(name: str) -> str:
+    """The name of the sum of a buffer's gradients."""
+    return f"{name}.gradient"
 
 
 class Layout(StrEnum):

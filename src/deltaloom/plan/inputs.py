@@ -10,7 +10,8 @@ PAGE_TOKENS = 64
 LAZY_ROWS = 3  # A stash's rows beyond one verify's. They let a short verify leave the stored state unwritten.
 
 # A run takes the steps of one phase: the model itself, or its MTP head guessing a token for each row.
-Phase = Literal["model", "draft"]
+# Training runs the model, then the loss and its backward steps for each piece of the outputs, then the rest backwards.
+Phase = Literal["model", "draft", "loss", "loss_backward", "backward"]
 
 # These three take the batch's own counts in each run, and their limits when memory is laid out.
 ROWS = Dim("rows")
@@ -92,6 +93,7 @@ TABLES = dict(
         _table("carries", I32, SEQUENCES, Dim("carries")),
         _table("page_table", I32, SEQUENCES, Dim("sequence_pages")),
         _table("output_rows", I32, OUTPUTS),
+        _table("targets", I32, OUTPUTS),
         _table("draw_counts", I32, OUTPUTS, Dim("draw_counts")),
         _table("draw_levels", F32, OUTPUTS, Dim("draw_levels")),
         _table("edit_tokens", I32, OUTPUTS, VOCAB),

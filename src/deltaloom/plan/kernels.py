@@ -10,6 +10,8 @@ sequence, by its row of `carries`, a kernel with a stash:
  3. runs the sequence's rows: if TENTATIVE on a copy, logging them after the stash's pending rows, or else in place.
 
 So rejecting a row costs nothing, and a flush is a sequence with no rows.
+
+Training puts the kernels of `training_kernels` in the place of those with a state, and they have the backward rules.
 """
 
 from dataclasses import replace
@@ -78,6 +80,7 @@ def _gathered(name: str, shape: str, count: str, *, weight: bool = False) -> Por
 _X, _Y = reads("x", "rows width"), writes("y", "rows width")
 _QKV = reads("q", "rows heads*dim"), reads("k", "rows kv_heads*dim"), reads("v", "rows kv_heads*dim")
 _HEADS = writes("y", "rows heads*dim")
+_BOTH, _MIXED = ("x", "other"), ("x", "scores", "shared", "shared_gate")
 _POSITIONS = reads("positions", "rows", I32)
 _SLOT_PORTS = reads("sequence_slots", "sequences", I32), reads("carries", "sequences 4", I32)
 SEQUENCE_PORTS = _POSITIONS, reads("spans", "sequences 2", I32), *_SLOT_PORTS
@@ -96,7 +99,7 @@ EMBED = KernelSpec(
     "embed",
     (_gathered("table", "vocab width", "rows", weight=True), reads("tokens", "rows", I32), _Y),
     _free,
-    backward=Backward(("table",), ("tokens",)),
+    backward=(Backward("embed_dtable", ("table",), ("tokens",), adds=True),),
 )
 
 # y = x[output_rows]
@@ -104,7 +107,7 @@ TAKE_ROWS = KernelSpec(
     "take_rows",
     (_gathered("x", "rows width", "outputs"), reads("output_rows", "outputs", I32), writes("y", "outputs width")),
     _free,
-    backward=Backward(("x",), ("output_rows",)),
+    backward=(Backward("take_rows_dx", ("x",), ("output_rows",), adds=True),),
 )
 
 # y = columns [offset, offset + dim) of each `period` columns of x
@@ -113,12 +116,12 @@ SLICE = KernelSpec(
     (reads("x", "rows groups*period"), writes("y", "rows groups*dim")),
     _free,
     ("period", "offset", "dim"),
-    Backward(("x",)),
+    (Backward("slice_dx", ("x",)),),
 )
 
 # y = [x, other]
 CONCAT = KernelSpec(
-    "concat", (_X, reads("other", "rows width"), writes("y", "rows 2*width")), _free, backward=Backward(("x", "other"))
+    "concat", (_X, reads("other", "rows width"), writes("y", "rows 2*width")), _free
 )
 
 # y = x @ weight.T
@@ -126,7 +129,7 @@ MATMUL = KernelSpec(
     "matmul",
     (reads("x", "rows depth"), reads("weight", "width depth", *WEIGHT_TYPES), _Y),
     lambda n: Cost(matmul_ops=2 * n["rows"] * n["width"] * n["depth"]),
-    backward=Backward(("x", "weight"), ("x", "weight")),
+    backward=(Backward("matmul_dx", ("x",), ("weight",)), Backward("matmul_dweight", ("weight",), ("x",), adds=True)),
 )
 
 # The same in the columns that `shortlist` names, and minus infinity in the rest.
@@ -169,7 +172,10 @@ EXPERT_MATMUL = KernelSpec(
     ),
     lambda n: Cost(matmul_ops=2 * n["routes"] * n["width"] * n["depth"]),
     ("routed",),
-    Backward(("x", "weight"), ("x", "weight", "routes")),
+    (
+        Backward("expert_matmul_dx", ("x",), ("weight", "routes")),
+        Backward("expert_matmul_dweight", ("weight",), ("x", "routes"), adds=True),
+    ),
 )
 
 # y = shared * sigmoid(shared_gate) + the sum of share * x[route] over a row's routes, best first, + residual
@@ -187,17 +193,18 @@ MIX_EXPERTS = KernelSpec(
     ),
     lambda n: Cost(activation_ops=2 * n["rows"] * (n["active"] + 1) * n["width"]),
     ("active",),
-    Backward(("x", "scores", "shared", "shared_gate", "residual"), ("x", "scores", "routes", "shared", "shared_gate")),
+    (Backward("mix_experts_dx", _MIXED, (*_MIXED, "routes"), work=2),),
+    passes=("residual",),
 )
 
 # y = x + other
-ADD = KernelSpec("add", (_X, reads("other", "rows width"), _Y), _activation, backward=Backward(("x", "other")))
+ADD = KernelSpec("add", (_X, reads("other", "rows width"), _Y), _activation, passes=_BOTH)
 
 # y = x * silu(other)
-SILU_GATE = KernelSpec("silu_gate", ADD.ports, _activation, backward=Backward(("x", "other"), ("x", "other")))
+SILU_GATE = KernelSpec("silu_gate", ADD.ports, _activation, backward=(Backward("silu_gate_dx", _BOTH, _BOTH, work=2),))
 
 # y = x * sigmoid(other)
-SIGMOID_GATE = KernelSpec("sigmoid_gate", ADD.ports, _activation, backward=SILU_GATE.backward)
+SIGMOID_GATE = KernelSpec("sigmoid_gate", ADD.ports, _activation, backward=(Backward("sigmoid_gate_dx", _BOTH, _BOTH, work=2),))
 
 # y = x / sqrt(mean(x^2) + eps) * weight, in each group of `dim` columns
 RMS_NORM = KernelSpec(
@@ -205,7 +212,7 @@ RMS_NORM = KernelSpec(
     (reads("x", "rows groups*dim"), reads("weight", "dim"), writes("y", "rows groups*dim")),
     _normalization,
     ("eps",),
-    Backward(("x", "weight"), ("x", "weight")),
+    (Backward("rms_norm_dx", ("x",), ("x", "weight")), Backward("rms_norm_dweight", ("weight",), ("x",), adds=True)),
 )
 
 # y = x / sqrt(sum(x^2) + L2_NORM_EPS) * scale, in each group of `dim` columns
@@ -214,7 +221,7 @@ L2_NORM = KernelSpec(
     (reads("x", "rows groups*dim"), writes("y", "rows groups*dim")),
     _normalization,
     ("dim", "scale"),
-    Backward(("x",), ("x",)),
+    (Backward("l2_norm_dx", ("x",), ("x",)),),
 )
 
 # y = [cos(a), sin(a)], where a = position * frequencies, rounded to F32
@@ -230,7 +237,7 @@ ROPE = KernelSpec(
     (reads("x", "rows groups*dim"), reads("angles", "rows 2*pairs"), writes("y", "rows groups*dim")),
     lambda n: Cost(activation_ops=2 * n["rows"] * n["groups"] * n["pairs"]),
     ("dim",),
-    Backward(("x",), ("angles",)),
+    (Backward("rope_dx", ("x",), ("angles",)),),
 )
 
 # Stores k and v in their pages. Then y = softmax(q . keys / sqrt(dim)) @ values, over the row's sequence up to the
@@ -241,7 +248,6 @@ ATTENTION = KernelSpec(
     (*_QKV, *PAGE_PORTS, *kv_ports(F16), _HEADS),
     lambda n: Cost(attention_ops=4 * n["attended"] * n["heads"] * n["dim"]),
     ("skipped",),
-    Backward(("q", "k", "v"), ("q", "k", "v")),
 )
 
 # The same, where each block of KV_BLOCK channels of a token is stored as scale * codes:
@@ -292,7 +298,6 @@ CAUSAL_CONV = KernelSpec(
         writes("y", "rows channels"),
     ),
     lambda n: Cost(recurrence_ops=2 * n["rows"] * n["channels"] * n["taps"], activation_ops=n["rows"] * n["channels"]),
-    backward=Backward(("x", "weight"), ("x", "weight")),
 )
 
 # y = rate * softplus(x + bias): the logarithm of the delta rule's decay
@@ -300,11 +305,14 @@ LOG_DECAY = KernelSpec(
     "log_decay",
     (_X, reads("rate", "width"), reads("bias", "width"), _Y),
     _activation,
-    backward=Backward(("x", "rate", "bias"), ("x", "rate", "bias")),
+    backward=(
+        Backward("log_decay_dx", ("x",), ("x", "rate", "bias")),
+        Backward("log_decay_dweights", ("rate", "bias"), ("x", "rate", "bias"), adds=True, work=2),
+    ),
 )
 
 # y = sigmoid(x)
-SIGMOID = KernelSpec("sigmoid", (_X, _Y), _activation, backward=Backward(("x",), ("y",)))
+SIGMOID = KernelSpec("sigmoid", (_X, _Y), _activation, backward=(Backward("sigmoid_dx", ("x",), ("x",)),))
 
 # For each value head and token in turn, with a = exp(log_decay):
 #     u = beta * (v - a * S^T k);  S = a * S + k u^T;  y = S^T q
@@ -325,7 +333,6 @@ DELTA_RULE = KernelSpec(
     ),
     lambda n: Cost(recurrence_ops=7 * n["rows"] * n["value_heads"] * n["key_dim"] * n["value_dim"]),
     ("tiled",),
-    Backward(("q", "k", "v", "log_decay", "beta"), ("q", "k", "v", "log_decay", "beta")),
 )
 
 # Draws a token for each row of logits, which it leaves as they are. In this order:

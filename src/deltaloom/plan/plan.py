@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from deltaloom.errors import PlanError
 from deltaloom.formats.dtypes import DType
-from deltaloom.plan.buffers import Buffer, Role, Sizes
+from deltaloom.plan.buffers import Buffer, Role, Sizes, gradient_of
 from deltaloom.plan.contract import Access, KernelSpec, Port
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Extent, Phase
@@ -62,13 +62,13 @@ class Plan:
     derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self, checked: Collection[Step]) -> None:
-        kept = Role.INPUT, Role.WEIGHT, Role.STATE, Role.STASH
+        kept = Role.INPUT, Role.WEIGHT, Role.STATE, Role.STASH, Role.GRADIENT_SUM
         given = {name for name, buffer in self.buffers.items() if buffer.role in kept}
-        written: dict[Phase, set[str]] = defaultdict(given.copy)
+        written: dict[bool, set[str]] = defaultdict(given.copy)
         for buffer in self.buffers.values():
             self._check_alias(buffer)
         for index, step in enumerate(self.steps):
-            ready = written[step.phase]
+            ready = written[step.phase == "draft"]  # Any other phase follows those before it.
             try:
                 if step not in checked:
                     self._check_ports(step)
@@ -89,6 +89,11 @@ class Plan:
         """The buffers that need memory of their own, in order of first use."""
         names = {name: None for step in self.steps for name in step.bindings.values()}
         return {buffer.name: buffer for buffer in map(self.owner, names)}
+
+    @cached_property
+    def trained(self) -> list[str]:
+        """The weights that have a gradient."""
+        return [name for name, b in self.used.items() if b.role is Role.WEIGHT and gradient_of(name) in self.buffers]
 
     def resized(self, sizes: Sizes) -> Self:
         """The same steps with the sizes of another capacity. No check depends on those, so none is repeated."""

@@ -8,6 +8,8 @@ from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import Access, KernelSpec
 from deltaloom.plan.plan import Plan, Step
 
+_TRANSIENT = Role.ACTIVATION, Role.GRADIENT
+
 
 class Graph:
     """A plan as data flow, for a rule to look back along from one step."""
@@ -15,7 +17,7 @@ class Graph:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.buffers = dict(plan.buffers)
-        self._writers = {name: step for step in plan.steps for _, name in step.writes}
+        self.writers = {name: step for step in plan.steps for _, name in step.writes}
         self.readers: dict[str, list[Step]] = defaultdict(list)
         for step in plan.steps:
             for _, name in step.reads:
@@ -26,9 +28,9 @@ class Graph:
 
         The activation must have that many `readers`, unless None, so that taking its step in leaves no copy behind.
         """
-        if not step or self.buffers[name := step.bindings[port]].role is not Role.ACTIVATION:
+        if not step or self.buffers[name := step.bindings[port]].role not in _TRANSIENT:
             return None
-        writer = self._writers[name]
+        writer = self.writers[name]
         return writer if writer.kernel is kernel and readers in (None, len(self.readers[name])) else None
 
     def declare(self, buffer: Buffer) -> str:
@@ -46,7 +48,7 @@ def rewrite(plan: Plan, rule: Rule) -> Plan:
     replaced = ([step] if (new := rule(graph, step)) is None else new for step in plan.steps)
     steps = _needed(chain.from_iterable(replaced), graph.buffers)
     bound = {name for step in steps for name in step.bindings.values()}
-    buffers = {name: b for name, b in graph.buffers.items() if name in bound or b.role is not Role.ACTIVATION}
+    buffers = {name: b for name, b in graph.buffers.items() if name in bound or b.role in (Role.INPUT, Role.WEIGHT)}
     return Plan(plan.sizes, buffers, tuple(steps), plan.conditions, checked=set(plan.steps))
 
 
@@ -55,7 +57,7 @@ def _needed(steps: Iterable[Step], buffers: Mapping[str, Buffer]) -> list[Step]:
     kept = []
     for step in reversed(list(steps)):
         results = [name for port, name in step.writes if port.access is Access.WRITE and not port.state]
-        if not results or any(name in wanted or buffers[name].role is not Role.ACTIVATION for name in results):
+        if not results or any(name in wanted or buffers[name].role not in _TRANSIENT for name in results):
             wanted.update([name for _, name in step.reads])
             kept.append(step)
     return kept[::-1]

@@ -11,11 +11,12 @@ from deltaloom.plan.plan import Plan, Step
 
 
 class ReferenceFootprint(Footprint):
-    """Weights stay in their file, so they have no part."""
+    """Weights stay in their file, unless they are trained."""
 
     def __init__(self, plan: Plan) -> None:
         self.fused, self._ports = plan, ports_of(plan)
         self._own = [buffer for buffer in plan.used.values() if buffer.role not in (Role.WEIGHT, *ARENA_ROLES)]
+        self._own += [plan.buffers[name] for name in plan.trained]
         self._arenas: dict[tuple[int, int], Arena] = {}
 
     def code(self, plan: Plan, step: Step, extent: Extent) -> Code:

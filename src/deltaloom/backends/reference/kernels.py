@@ -1,7 +1,7 @@
 """The kernels of `plan.kernels` in NumPy, but for those in `recurrent`, `experts` and `sampling`.
 
 A function takes the ports, parameters and shape variables that it names, updates its states in place, and returns
-any `y`. Products are taken a row at a time, so that a row's result does not depend on its batch.
+what it writes. Products are taken a row at a time, so that a row's result does not depend on its batch.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def take_rows(x: Floats, output_rows: Ints) -> Floats:
 
 
 def slice(x: Floats, period: int, offset: int, dim: int) -> Floats:
-    return _heads(x, period)[..., offset : offset + dim]
+    return heads_of(x, period)[..., offset : offset + dim]
 
 
 def matmul(x: Floats, weight: Tensor, width: int, depth: int) -> Floats:
@@ -67,13 +67,13 @@ def sigmoid_gate(x: Floats, other: Floats) -> Floats:
 
 
 def rms_norm(x: Floats, weight: Floats, eps: float, dim: int) -> Floats:
-    x = _heads(x, dim)
+    x = heads_of(x, dim)
     y: Floats = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight
     return y
 
 
 def l2_norm(x: Floats, dim: int, scale: float) -> Floats:
-    x = _heads(x, dim)
+    x = heads_of(x, dim)
     y: Floats = x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + L2_NORM_EPS) * scale
     return y
 
@@ -84,7 +84,7 @@ def rope_angles(positions: Ints, frequencies: Floats) -> Floats:
 
 
 def rope(x: Floats, angles: Floats, dim: int, pairs: int) -> Floats:
-    first, second, rest = np.split(_heads(x, dim), [pairs, 2 * pairs], axis=-1)
+    first, second, rest = np.split(heads_of(x, dim), [pairs, 2 * pairs], axis=-1)
     cos, sin = angles[:, None, :pairs], angles[:, None, pairs:]
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
@@ -159,7 +159,7 @@ def log_decay(x: Floats, rate: Floats, bias: Floats) -> Floats:
     return y
 
 
-def _heads(x: Floats, dim: int) -> Floats:
+def heads_of(x: Floats, dim: int) -> Floats:
     return x.reshape(len(x), x.shape[1] // dim, dim)
 
 
@@ -168,7 +168,7 @@ def _places(page_table: Ints, sequences: Ints, positions: Ints) -> Places:
 
 
 def _clipped(x: Floats, dim: int) -> Floats:
-    return _heads(x, dim).clip(-HALF_MAX, HALF_MAX)
+    return heads_of(x, dim).clip(-HALF_MAX, HALF_MAX)
 
 
 def _encoded(x: Floats) -> tuple[Codes, Floats]:

@@ -9,20 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.host import HostProgram
-from deltaloom.backends.reference import experts, kernels, recurrent, sampling
+from deltaloom.backends.reference import backward, experts, kernels, recurrent, sampling, whole
 from deltaloom.backends.reference.footprint import ReferenceFootprint
 from deltaloom.backends.timeline import Timeline
 from deltaloom.errors import OptionError, PlanError
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
 from deltaloom.plan.buffers import Buffer, Role
-from deltaloom.plan.contract import KernelSpec
+from deltaloom.plan.contract import Access, KernelSpec
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan, Step
 
 
 def code_for(kernel: KernelSpec) -> Callable[..., NDArray[Any]]:
     """The function that runs a kernel, in any dtype."""
-    for module in kernels, recurrent, experts, sampling:
+    for module in kernels, recurrent, experts, sampling, whole, backward:
         if code := vars(module).get(kernel.name):
             return code  # type: ignore[no-any-return]
     raise PlanError(f"the reference back end has no kernel {kernel.name}")
@@ -35,7 +35,6 @@ class ReferenceProgram(HostProgram):
         self.plan = plan
         source = "".join(map(inspect.getsource, (kernels, recurrent, experts)))
         self.numerics = f"reference {np.__version__} {hashlib.sha256(source.encode()).hexdigest()}"
-        self._tensors = tensors
         self._code = {step.kernel: code_for(step.kernel) for step in plan.steps}
         self._wanted = {kernel: inspect.signature(code).parameters for kernel, code in self._code.items()}
         footprint = ReferenceFootprint(plan)
@@ -44,6 +43,9 @@ class ReferenceProgram(HostProgram):
         memory = {name: shared[place.offset :] for name, place in arena.placements.items()}
         memory |= {name: np.zeros(nbytes, np.uint8) for name, nbytes in footprint.buffers(plan.sizes).items()}
         self._arrays = {name: self._array(plan.used[name], block) for name, block in memory.items()}
+        for name in plan.trained:
+            self._arrays[name][:] = tensors[name].array()
+        self._tensors = {**tensors, **{name: Tensor.of(name, self._arrays[name]) for name in plan.trained}}
 
     def view(self, name: str) -> NDArray[Any]:
         return self._arrays[name]
@@ -53,8 +55,9 @@ class ReferenceProgram(HostProgram):
             given = {**self.plan.variables(step, extent), **step.params, **self._operands(step, extent)}
             if (y := given.get("y")) is None or len(y) or "carries" in given:  # A flush has no rows.
                 result = self._code[step.kernel](**{name: given.get(name) for name in self._wanted[step.kernel]})
-                if y is not None:
-                    y[:] = result.reshape(y.shape)
+                written = [given[port.name] for port, _ in step.writes if port.access is Access.WRITE and not port.state]
+                for target, values in zip(written, result if len(written) > 1 else [result], strict=False):
+                    target[:] = values.reshape(target.shape)
 
     def time(self, work: Callable[[], object]) -> Timeline:
         raise OptionError("the reference back end is not timed; use --device cpu or --device vulkan")

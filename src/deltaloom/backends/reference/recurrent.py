@@ -63,8 +63,7 @@ def delta_rule(
     key_heads: int,
 ) -> Floats:
     value_heads = state.shape[1]
-    heads = np.arange(value_heads)
-    key_head = heads % key_heads if tiled else heads // (value_heads // key_heads)
+    key_head = key_head_of(value_heads, key_heads, tiled)
 
     def per_head(row: Floats) -> Floats:
         return row.reshape(key_heads, -1)[key_head]
@@ -86,6 +85,12 @@ def delta_rule(
         if entry:
             decay_stash[entry], key_stash[entry], update_stash[entry] = decay, k[row], update
     return y
+
+
+def key_head_of(value_heads: int, key_heads: int, tiled: int) -> Ints:
+    """For each value head."""
+    heads = np.arange(value_heads, dtype=np.int32)
+    return heads % key_heads if tiled else heads // (value_heads // key_heads)
 
 
 def _windows(

@@ -22,7 +22,10 @@ class HostProgram(ABC):
 
     @abstractmethod
     def view(self, name: str) -> NDArray[Any]:
-        """The memory of any buffer. A state's axes may be split, but its elements come in the plan's order."""
+        """The memory of any buffer. Its axes may be split, but its elements come in the plan's order.
+
+        Zeros may follow those of a trained matrix, and its gradient lies in memory just as it does.
+        """
 
     def drawn(self, outputs: int) -> tuple[list[int], list[float]]:
         tokens, logits = self.view("sampled")[:outputs].tolist(), self.view("logits")
@@ -32,17 +35,10 @@ class HostProgram(ABC):
         return HostTally(lambda row: self.view("logits")[row], self.plan.sizes["vocab"], leaders)
 
     def read(self, span: Span) -> NDArray[Any]:
-        view = self._checked_view(span.name)
-        if view.flags.c_contiguous:
-            return view.reshape(-1)[span.start : span.stop]
-        values = np.empty(span.stop - span.start, view.dtype)
-        for part, flat in _beside(view, span, values):
-            flat[...] = part
-        return values
+        return read_flat(self._checked_view(span.name), span.start, span.stop)
 
     def write(self, span: Span, values: NDArray[Any]) -> None:
-        for part, flat in _beside(self._checked_view(span.name), span, values):
-            part[...] = flat
+        write_flat(self._checked_view(span.name), span.start, values)
 
     def copy(self, spans: Iterable[tuple[Span, int]]) -> None:
         for (name, start, stop), target in spans:
@@ -68,9 +64,24 @@ class HostProgram(ABC):
         return view
 
 
-def _beside(view: NDArray[Any], span: Span, values: NDArray[Any]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """Each part of a span, and its share of a vector in the same shape."""
-    for part in _parts(view, span.start, span.stop):
+def read_flat(view: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
+    """`view.flat[start:stop]`, but quick, and with no copy where the view is contiguous."""
+    if view.flags.c_contiguous:
+        return view.reshape(-1)[start:stop]
+    values = np.empty(stop - start, view.dtype)
+    for part, flat in _beside(view, start, values):
+        flat[...] = part
+    return values
+
+
+def write_flat(view: NDArray[Any], start: int, values: NDArray[Any]) -> None:
+    for part, flat in _beside(view, start, values):
+        part[...] = flat
+
+
+def _beside(view: NDArray[Any], start: int, values: NDArray[Any]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Each part of the view from `start` on, and its share of a vector in the same shape."""
+    for part in _parts(view, start, start + len(values)):
         yield part, values[: part.size].reshape(part.shape)
         values = values[part.size :]
 

@@ -34,6 +34,10 @@ QUEUE_BYTES, QUEUE_TOKEN_BYTES = 12 << 20, 512  # The latter is for the logprobs
 READING_BYTES, READING_TOKEN_BYTES = 16 << 20, 400
 
 
+def tokenizer_bytes(vocab: int, *, gguf: bool) -> int:
+    return vocab * (GGUF_TOKEN_BYTES if gguf else JSON_TOKEN_BYTES)
+
+
 def queue_bytes(context: int) -> int:
     """What the server lets requests hold outside the slots: bodies, prompts, compiled grammars and logprobs."""
     return QUEUE_BYTES + QUEUE_TOKEN_BYTES * context
@@ -110,7 +114,7 @@ def plan_memory(
     draw = EDIT_BYTES * min(context, vocab) + vocab // 8
     allowances = Counter(
         interpreter=INTERPRETER_BYTES + SERVER_BYTES,
-        tokenizer=vocab * (GGUF_TOKEN_BYTES if gguf else JSON_TOKEN_BYTES),
+        tokenizer=tokenizer_bytes(vocab, gguf=gguf),
         requests=request * sizes["sequences"] + draw * sizes["outputs"],
         server=queue_bytes(context) + READING_BYTES + READING_TOKEN_BYTES * context,
         grammars=vocab * GRAMMAR_TOKEN_BYTES + LEXER_STATES * LEXER_STATE_BYTES * sizes["sequences"],

@@ -34,7 +34,9 @@ def with_backward(plan: Plan, result: str, trained: Collection[str], recomputed:
     derivation.gradients[result] = derivation.graph.declare(seed)
     for step in reversed(plan.steps):
         derivation.reverse(step)
-    return Plan(plan.sizes, derivation.graph.buffers, (*plan.steps, *derivation.steps), plan.conditions, set(plan.steps))
+    return Plan(
+        plan.sizes, derivation.graph.buffers, (*plan.steps, *derivation.steps), plan.conditions, set(plan.steps)
+    )
 
 
 def _differentiable(kernel: KernelSpec) -> list[str]:

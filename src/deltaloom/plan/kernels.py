@@ -120,9 +120,7 @@ SLICE = KernelSpec(
 )
 
 # y = [x, other]
-CONCAT = KernelSpec(
-    "concat", (_X, reads("other", "rows width"), writes("y", "rows 2*width")), _free
-)
+CONCAT = KernelSpec("concat", (_X, reads("other", "rows width"), writes("y", "rows 2*width")), _free)
 
 # y = x @ weight.T
 MATMUL = KernelSpec(
@@ -204,7 +202,9 @@ ADD = KernelSpec("add", (_X, reads("other", "rows width"), _Y), _activation, pas
 SILU_GATE = KernelSpec("silu_gate", ADD.ports, _activation, backward=(Backward("silu_gate_dx", _BOTH, _BOTH, work=2),))
 
 # y = x * sigmoid(other)
-SIGMOID_GATE = KernelSpec("sigmoid_gate", ADD.ports, _activation, backward=(Backward("sigmoid_gate_dx", _BOTH, _BOTH, work=2),))
+SIGMOID_GATE = KernelSpec(
+    "sigmoid_gate", ADD.ports, _activation, backward=(Backward("sigmoid_gate_dx", _BOTH, _BOTH, work=2),)
+)
 
 # y = x / sqrt(mean(x^2) + eps) * weight, in each group of `dim` columns
 RMS_NORM = KernelSpec(

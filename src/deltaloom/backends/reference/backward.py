@@ -33,7 +33,9 @@ def matmul_dweight(x: Floats, dy: Floats, dweight: Floats) -> None:
         dweight[start : start + slab] += dy[:, start : start + slab].T @ x
 
 
-def expert_matmul_dx(weight: Tensor, routes: Ints, dy: Floats, routed: int, rows: int, width: int, depth: int) -> Floats:
+def expert_matmul_dx(
+    weight: Tensor, routes: Ints, dy: Floats, routed: int, rows: int, width: int, depth: int
+) -> Floats:
     dx = np.zeros((rows, depth), dy.dtype)
     for at, run in runs_of(routes, width):
         dx[run if routed else routes[run, ROW]] += matmul_dx(rows_from(weight, at), dy[run], width, depth)

@@ -55,7 +55,9 @@ class ReferenceProgram(HostProgram):
             given = {**self.plan.variables(step, extent), **step.params, **self._operands(step, extent)}
             if (y := given.get("y")) is None or len(y) or "carries" in given:  # A flush has no rows.
                 result = self._code[step.kernel](**{name: given.get(name) for name in self._wanted[step.kernel]})
-                written = [given[port.name] for port, _ in step.writes if port.access is Access.WRITE and not port.state]
+                written = [
+                    given[port.name] for port, _ in step.writes if port.access is Access.WRITE and not port.state
+                ]
                 for target, values in zip(written, result if len(written) > 1 else [result], strict=False):
                     target[:] = values.reshape(target.shape)
 

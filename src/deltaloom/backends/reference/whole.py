@@ -60,7 +60,15 @@ def self_attention_dkv(
 
 
 def delta_scan(
-    q: Floats, k: Floats, v: Floats, log_decay: Floats, beta: Floats, positions: Ints, states: Floats, tiled: int, interval: int
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    log_decay: Floats,
+    beta: Floats,
+    positions: Ints,
+    states: Floats,
+    tiled: int,
+    interval: int,
 ) -> tuple[Floats, Floats]:
     _, (q, k, v, decay, beta) = _by_value_head(q, k, v, log_decay, beta, positions, states, tiled)
     states, y = np.zeros_like(states), np.empty_like(v)

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 from deltaloom.errors import (
     CheckpointError,
     ContextError,
+    DataError,
     DeltaloomError,
     DeviceError,
     ModelError,
     OptionError,
     RequestError,
+    TrainingError,
 )
+from deltaloom.train import train  # The function takes the place of its package, which is still found by imports.
 
 if TYPE_CHECKING:
     from deltaloom.engine.checkpoint import Checkpoint
@@ -23,12 +26,15 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "ContextError",
+    "DataError",
     "DeltaloomError",
     "DeviceError",
     "ModelError",
     "OptionError",
     "RequestError",
+    "TrainingError",
     "merge",
+    "train",
 ]
 
 _HOMES = {"LLM": "llm", "Checkpoint": "engine.checkpoint", "merge": "formats.merge"}

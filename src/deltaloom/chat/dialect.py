@@ -15,11 +15,13 @@ _EFFORTS: tuple[Effort, ...] = get_args(Effort)[1:]  # "none" is no level: it tu
 @dataclass(frozen=True)
 class Dialect:
     """`late_roles` are those of system and developer that it shows in the middle of a conversation. `efforts` are the
-    values of `reasoning_effort` that it does not refuse. It writes calls as XML if `xml_calls`, and else as JSON."""
+    values of `reasoning_effort` that it does not refuse. It writes calls as XML if `xml_calls`, and else as JSON.
+    It `reasons` if it shows the reasoning of a last answer."""
 
     late_roles: Collection[str]
     efforts: Collection[Effort]
     xml_calls: bool
+    reasons: bool
 
     def nearest_effort(self, effort: Effort) -> Effort:
         """Of two that are as near, the higher."""
@@ -44,4 +46,5 @@ def probe(template: ChatTemplate) -> Dialect:
         [role for role in ("system", "developer") if shows_late(role)],
         [effort for effort in _EFFORTS if render(enable_thinking=True, reasoning_effort=effort)],
         f"{FUNCTION}probe>" in render({"role": "assistant", "content": "", "tool_calls": [call]}),
+        "Because." in render({"role": "assistant", "content": "So.", "reasoning_content": "Because."}),
     )

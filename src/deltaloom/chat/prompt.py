@@ -1,13 +1,14 @@
 """Messages and settings to a prompt, through the model's own template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import takewhile
 from typing import Any
 
 from deltaloom.chat.dialect import probe
 from deltaloom.chat.messages import Message, ToolUse, check_messages, tool_use
-from deltaloom.chat.parser import THINK
+from deltaloom.chat.parser import THINK, THINK_END
 from deltaloom.chat.template import ChatTemplate
 from deltaloom.chat.tokens import TurnTokenizer, new_mark
 from deltaloom.engine.policy import Outline
@@ -41,21 +42,47 @@ class PromptEncoder:
 
     def encode(self, messages: Sequence[Message], settings: ChatOptions) -> Prompt:
         """The prompt for the assistant's next turn, or for the rest of its last one."""
-        tools, continued = settings.get("tools") or None, bool(settings.get("continue_final"))
         use, checked = tool_use(settings, self._dialect.xml_calls), check_messages(messages)
-        try:
-            variables = self._turns.marked({"documents": None, **self._variables(settings), "tools": tools})
-            turns = self._placed(self._turns.marked(checked))
-        except RecursionError:
-            raise RequestError("the messages or tools are nested too deeply") from None
-        if continued:
+        turns, variables = self._inputs(checked, settings)
+        if continued := settings.get("continue_final"):
             text = self._render_open(turns, variables)
         else:
             text = self._render(turns, variables | {"add_generation_prompt": True})
         token_ids = self._turns.encode(text)
         roles = [message["role"] for message in checked]
-        outline = self._outline(token_ids, roles[:-1] if continued else roles, bool(tools))
+        outline = self._outline(token_ids, roles[:-1] if continued else roles, bool(variables["tools"]))
         return Prompt(token_ids, text.rstrip().endswith(THINK), use, outline)
+
+    def exchanges(
+        self, messages: Sequence[Message], settings: ChatOptions, today: datetime
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """For each answer in a conversation: the prompt that `encode` gives for it, and the rest of its turn.
+
+        Thinking is on for an answer that has reasoning. A greeting before the first question is no answer, nor is a
+        message whose `weight` is 0.
+        """
+        tool_use(settings, self._dialect.xml_calls)
+        checked = check_messages(messages)
+        turns, variables = self._inputs(
+            [*map(_split_reasoning, checked)] if self._dialect.reasons else checked, settings
+        )
+        asked = False
+        for at, turn in enumerate(turns):
+            asked |= turn["role"] == "user"
+            if asked and turn["role"] == "assistant" and turn.get("weight", 1):
+                thinking = bool(turn.get("reasoning_content", "").strip())
+                given = {"enable_thinking": thinking, "strftime_now": today.strftime, **variables}
+                prompt = self._render(turns[:at], given | {"add_generation_prompt": True})
+                whole = self._render(turns[: at + 1], given | {"add_generation_prompt": False})
+                yield self._turns.encode(prompt), self._turns.encode(_answer(turn, prompt, whole))
+
+    def _inputs(self, checked: list[Message], settings: ChatOptions) -> tuple[list[Message], dict[str, Any]]:
+        """The messages and the variables, as the template gets them."""
+        variables = {"documents": None, **self._variables(settings), "tools": settings.get("tools") or None}
+        try:
+            return self._placed(self._turns.marked(checked)), self._turns.marked(variables)
+        except RecursionError:
+            raise RequestError("the messages or tools are nested too deeply") from None
 
     def _variables(self, settings: ChatOptions) -> dict[str, Any]:
         think, effort, given = settings.get("think"), settings.get("effort"), settings.get("template_kwargs") or {}
@@ -120,3 +147,30 @@ class PromptEncoder:
         since_question = len(list(takewhile("user".__ne__, reversed(turns))))
         system_end = starts[1:2] if has_tools or roles[:1] in (["system"], ["developer"]) else []
         return Outline(starts, [*system_end, *starts[-1 - since_question :][:1], *starts[-1:]])
+
+
+def _split_reasoning(message: Message) -> Message:
+    """A think block that opens an answer's text, taken out as the parser would have when the model wrote it."""
+    text = message["content"].lstrip()
+    if message["role"] != "assistant" or message.get("reasoning_content") or not text.startswith(THINK):
+        return message
+    reasoning, closed, answer = text.removeprefix(THINK).partition(THINK_END)
+    if not closed:
+        raise RequestError(f"an answer opens with {THINK}, and has no {THINK_END}")
+    return {**message, "reasoning_content": reasoning.strip(), "content": answer.lstrip()}
+
+
+def _answer(turn: Message, prompt: str, whole: str) -> str:
+    """What `whole`, the conversation up to the turn's end, has after the turn's prompt."""
+    calls = [call["function"]["name"] for call in turn.get("tool_calls", ())]
+    if not (calls or turn["content"].strip()):
+        raise RequestError("an answer is empty")
+    if not whole.startswith(prompt):
+        raise RequestError(
+            f"the chat template does not write an answer after its own prompt for it. Is there a stray {THINK_END}?"
+        )
+    answer = whole[len(prompt) :]
+    for what, texts in ("reasoning", [turn.get("reasoning_content", "").strip()]), ("tool calls", calls):
+        if not all(text in answer for text in texts):
+            raise RequestError(f"an answer has {what}, which the chat template leaves out")
+    return answer

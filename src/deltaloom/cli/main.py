@@ -13,12 +13,14 @@ from deltaloom.cli.profile import profile
 from deltaloom.cli.run import run
 from deltaloom.cli.serve import serve
 from deltaloom.cli.terminal import printable
+from deltaloom.cli.train import train
 from deltaloom.errors import DeltaloomError
 
 # Plain help and errors, because rich takes longer to import than all else that `--help` needs.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(run)
 app.command()(serve)
+app.command()(train)
 app.command()(merge)
 app.command()(plan)
 app.command()(profile)

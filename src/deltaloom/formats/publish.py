@@ -9,6 +9,8 @@ from pathlib import Path
 
 from deltaloom.errors import OptionError
 
+DRAFTS = ".partial"
+
 
 def check_target(target: Path, *, replace: bool) -> None:
     """The refusal that `publish` would give. An empty folder counts as absent."""
@@ -53,6 +55,27 @@ def publish(target: Path, *, replace: bool = False) -> Iterator[Path]:
 
 def _nearest_parent(path: Path) -> Path:
     return next(parent for parent in path.parents if os.path.lexists(parent))
+
+
+@contextmanager
+def publish_files(target: Path, *, last: str) -> Iterator[Path]:
+    """Like `publish`, for a folder that is saved to again and again and must never be absent. It has one writer.
+
+    When all of the draft is on disk, each file replaces its namesake in one rename. The one named `last` goes last.
+    """
+    draft = target / DRAFTS
+    shutil.rmtree(draft, ignore_errors=True)  # A writer that was killed left it.
+    draft.mkdir()
+    try:
+        yield draft
+        files = sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == last)
+        for path in files:
+            _sync(path)
+        for path in files:
+            (place := target / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+            _sync(path.replace(place).parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

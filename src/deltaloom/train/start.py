@@ -1,0 +1,53 @@
+"""What a run starts from, and the digests by which it knows that again."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from deltaloom.engine.fingerprint import hash_tensors
+from deltaloom.errors import OptionError
+from deltaloom.formats.adapter import Adapter, Lora, projections, read_adapter
+from deltaloom.formats.checkpoint import ModelFiles
+from deltaloom.formats.tensor import Tensor
+from deltaloom.train.corpus import Corpus
+from deltaloom.train.schedule import Draw, random
+from deltaloom.train.settings import Settings
+
+_DIFFERENCES = {
+    "model": "the model's weights are not",
+    "data": "the data, through this tokenizer and chat template, is not",
+    "adapter": "the adapter to start from is not",
+}
+
+
+def initial_adapter(source: ModelFiles, settings: Settings) -> Adapter | None:
+    """None for full training. A new one changes nothing yet: as in PEFT, `down` is uniform and `up` is zero."""
+    if settings.adapter:
+        return read_adapter(Path(settings.adapter), source.spec, source.tensors)
+    if not (settings.rank and settings.alpha):
+        return None
+    draws, adapter = random(settings.seed, Draw.ADAPTER), {}
+    for name in projections(source.spec, source.tensors):
+        width, depth = source.tensors[name].shape
+        down = draws.uniform(-1, 1, (settings.rank, depth)) / math.sqrt(depth)
+        up = np.zeros((width, settings.rank), np.float32)
+        adapter[name] = Lora(down.astype(np.float32), up, settings.alpha / settings.rank)
+    return adapter
+
+
+def digests(source: ModelFiles, corpus: Corpus, adapter: Adapter | None) -> dict[str, str]:
+    loras, names = sorted((adapter or {}).items()), sorted(source.tensors)
+    factors = [Tensor.of(name, factor) for name, lora in loras for factor in (lora.down, lora.up)]
+    return {
+        "model": hash_tensors(names, [source.tensors[name] for name in names]),
+        "data": corpus.digest(),
+        "adapter": hash_tensors([(name, lora.scale) for name, lora in loras], factors),
+    }
+
+
+def check_same_start(now: Mapping[str, str], saved: Mapping[str, str]) -> None:
+    for name, difference in _DIFFERENCES.items():
+        if now[name] != saved[name]:
+            raise OptionError(f"cannot resume: {difference} what the run began with")

@@ -17,6 +17,7 @@ from deltaloom.backends.timeline import Timeline
 from deltaloom.call import Call, receive
 from deltaloom.chat.messages import Message
 from deltaloom.chat.reply import Piece, Reply
+from deltaloom.engine.adapters import load_adapters
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.engine import Engine
 from deltaloom.engine.fingerprint import fingerprint
@@ -24,7 +25,7 @@ from deltaloom.engine.request import Outcome, Request, Status, check_prompt, che
 from deltaloom.engine.sizing import Fit, fit, fit_cpu_instead
 from deltaloom.errors import DeviceError, ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.options import EngineOptions, GenerationOptions, Settings, check_options
+from deltaloom.options import EngineOptions, RawSettings, Settings, check_options
 from deltaloom.preparer import Prepared, Preparer, integers, read_template
 
 Tokens = Sequence[int] | NDArray[np.integer]
@@ -36,6 +37,7 @@ class LLM:
     """A loaded model. It is thread-safe, and calls from several threads share steps.
 
     `model` is a GGUF file, a safetensors folder, a hub name or "demo". `deltaloom.options` lists the options.
+    A request uses the first of any `adapters`, unless its `adapter` names another, or is "none".
     """
 
     context: int
@@ -43,6 +45,7 @@ class LLM:
     snapshots: int
     threads: int
     memory_bytes: int
+    adapters: tuple[str, ...]
 
     def __init__(
         self,
@@ -70,11 +73,12 @@ class LLM:
             disk = _disk(given, capacity.snapshots)
             self.context, self.slots, self.snapshots = capacity.context, capacity.slots, capacity.snapshots
             self.threads, self.memory_bytes = fitted.threads, fitted.memory.total_bytes
-            self._preparer = Preparer(source, self.context, template)
+            weights, adapters = load_adapters(fitted.adapters, fitted.base, spec, tensors)
+            self.adapters, self._preparer = tuple(adapters), Preparer(source, self.context, template, adapters)
             self._tokenizer, self.sampling = self._preparer.tokenizer, self._preparer.sampling
             before_weights(self)
-            program = load_program(fitted.device, plan, tensors, self.threads, progress, fitted.compiler_bytes)
-            identify = partial(fingerprint, spec, tensors, plan, program.numerics)
+            program = load_program(fitted.device, plan, weights, self.threads, progress, fitted.compiler_bytes)
+            identify = partial(fingerprint, spec, tensors, fitted.base, program.numerics)
             return Engine(program, plan, capacity, identify, disk, fitted.drafting, fitted.most_effort)
 
         chosen, refusal = fit(spec, tensors, given), ""
@@ -122,28 +126,28 @@ class LLM:
         request, _ = self._preparer.either(prompt, settings)
         check_prompt(request.prompt, self.context, self.vocab, room=int(request.max_tokens != 0))
 
-    def logits(self, prompt: str | Tokens) -> NDArray[np.float32]:
+    def logits(self, prompt: str | Tokens, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token of the prompt, of shape [tokens, vocab]."""
         token_ids = self._preparer.token_ids(prompt)
         check_prompt(token_ids, self.context, self.vocab, room=0)
         logits = np.empty((len(token_ids), self.vocab), np.float32)
-        self._complete(token_ids, logits=logits)
+        self._complete(token_ids, adapter, logits=logits)
         return logits
 
-    def checkpoint(self, prompt: str | Tokens) -> Checkpoint:
+    def checkpoint(self, prompt: str | Tokens, *, adapter: str | None = None) -> Checkpoint:
         """The model's state after a raw prompt, to save or to fork. Only what is not cached is computed."""
-        checkpoint = self._complete(self._preparer.token_ids(prompt), capture=True).checkpoint
+        checkpoint = self._complete(self._preparer.token_ids(prompt), adapter, capture=True).checkpoint
         assert checkpoint
         return checkpoint
 
-    def fork(self, checkpoint: Checkpoint, more: str | Tokens, **options: Unpack[GenerationOptions]) -> Reply:
-        """`generate` for the checkpoint's tokens followed by `more`, without computing the former."""
+    def fork(self, checkpoint: Checkpoint, more: str | Tokens, **options: Unpack[RawSettings]) -> Reply:
+        """`generate` for the checkpoint's tokens and then `more`, computing only that. The adapter must be the same."""
         if not isinstance(checkpoint, Checkpoint):
             raise RequestError(f"only a Checkpoint can be forked, not {type(checkpoint).__name__}")
         added = self._tokenizer.encode(more) if isinstance(more, str) else integers(more)
         return self._call(self._preparer.raw([*checkpoint.token_ids, *added], options, checkpoint)).reply()
 
-    def generate(self, prompt: str | Tokens, **options: Unpack[GenerationOptions]) -> Reply:
+    def generate(self, prompt: str | Tokens, **options: Unpack[RawSettings]) -> Reply:
         """Continues a raw prompt. All of the output is text."""
         return self._call(self._preparer.raw(prompt, options)).reply()
 
@@ -180,10 +184,10 @@ class LLM:
         """A call holds this method, and so keeps the model from being collected."""
         self._engine.submit(request)
 
-    def _complete(self, token_ids: list[int], **task: Any) -> Outcome:
+    def _complete(self, token_ids: list[int], adapter: str | None, **task: Any) -> Outcome:
         """Runs a request that generates nothing."""
         events: SimpleQueue[Outcome | Exception] = SimpleQueue()
-        request = Request(token_ids, events.put, max_tokens=0, **task)
+        request = Request(token_ids, events.put, max_tokens=0, adapter=self._preparer.adapter(adapter), **task)
         try:
             self._submit(request)
             return receive(events)

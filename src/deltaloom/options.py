@@ -24,6 +24,7 @@ Decay = Literal["cosine", "linear", "none"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MOST_DRAFTS = 16
+NO_ADAPTER = "none"  # The name by which a request asks for the base model.
 
 # These keep an edited logit far inside float32, even after a frequency penalty for each token of a full context.
 LARGEST_PENALTY = 1000
@@ -76,6 +77,10 @@ class EngineOptions(ComputeOptions, total=False):
     cache_dir: Annotated[Path | str | None, Option("Keep checkpoints of conversations in this folder too.")]
     cache_size: Annotated[str | int | None, Option("The most that the cache folder holds. Default: 8G.", size=True)]
     mtp: Annotated[Path | str | None, Option("An mtp-*.gguf file with the model's MTP head. Default: one beside it.")]
+    adapter: Annotated[
+        Sequence[Path | str] | Mapping[str, Path | str] | Path | str | None,
+        Option("A LoRA adapter in PEFT's format, as DIR or NAME=DIR. Repeatable.", nested=True),
+    ]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -126,7 +131,11 @@ class ChatOptions(ThinkingOptions, total=False):
     continue_final: Annotated[bool | None, Option("Go on with the last message, which is the assistant's.")]
 
 
-class Settings(GenerationOptions, ChatOptions, total=False):
+class RawSettings(GenerationOptions, total=False):
+    adapter: Annotated[str | None, Option("A loaded adapter's name, or none. Default: the first that was given.")]
+
+
+class Settings(RawSettings, ChatOptions, total=False):
     """All that one request can set."""
 
 

@@ -11,11 +11,12 @@ from deltaloom.chat.messages import Message, ToolUse
 from deltaloom.chat.parser import ReplyParser
 from deltaloom.chat.reply import ReplyReader
 from deltaloom.chat.tokens import refuse_far_too_long
+from deltaloom.engine.adapters import UNADAPTED, Adaptation
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.request import Request
 from deltaloom.errors import ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import ModelFiles
-from deltaloom.options import LARGEST_BIAS, ChatOptions, SamplingOptions, Settings, check_options, describe
+from deltaloom.options import LARGEST_BIAS, NO_ADAPTER, ChatOptions, SamplingOptions, Settings, check_options, describe
 
 if TYPE_CHECKING:
     from deltaloom.chat.prompt import PromptEncoder
@@ -29,13 +30,24 @@ Prepared = tuple[Request, ReplyReader]
 class Preparer:
     """Safe to share between threads. `template` is used in place of the model's own."""
 
-    def __init__(self, source: ModelFiles, context: int, template: str | None) -> None:
+    def __init__(
+        self, source: ModelFiles, context: int, template: str | None, adapters: Mapping[str, Adaptation]
+    ) -> None:
         self.sampling = _default_sampling(source)
         self.tokenizer = source.load_tokenizer()
         self._name, self._context = source.name, context
         self._template = source.chat_template if template is None else template
         self._template_tokens = source.template_tokens
         self._guides = Guides(self.tokenizer, source.spec.vocab)
+        self._adapters = {**adapters, NO_ADAPTER: UNADAPTED}
+
+    def adapter(self, name: str | None) -> Adaptation:
+        """The first, unless one is named."""
+        if name is None:
+            return next(iter(self._adapters.values()))
+        if not isinstance(name, str) or name not in self._adapters:
+            raise RequestError(f"no adapter is called {name!r:.60}; the choices are {', '.join(self._adapters)}")
+        return self._adapters[name]
 
     def tokenize(self, text: str) -> list[int]:
         if not isinstance(text, str):
@@ -88,6 +100,7 @@ class Preparer:
             sampling=cast(SamplingOptions, sampling),
             logprobs=given.get("logprobs"),
             score_prompt=bool(given.get("score_prompt")),
+            adapter=self.adapter(given.get("adapter")),
             **task,
         )
         stop_tokens = () if given.get("ignore_eos") else self.tokenizer.stop_tokens

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from deltaloom.plan import kernels as op
+from deltaloom.plan.adapters import LORA_DOWN, LORA_UP
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.contract import KernelSpec, reads, writes
 from deltaloom.plan.cost import Cost
@@ -63,11 +64,40 @@ GATED_DELTA_NET = KernelSpec(
 )
 
 
+# LORA_DOWN after an RMS norm, so that it need not wait for a step that the products do not need.
+NORMED_LORA_DOWN = KernelSpec(
+    "lora_down",
+    (*LORA_DOWN.ports, reads("norm", "norm_width", optional=True)),
+    lambda n: sum_of([(LORA_DOWN, {}), (op.RMS_NORM, {"groups": 1, "dim": n.get("norm_width", 0)})], n),
+    ("eps",),
+)
+
+
 def step_like(like: Step, kernel: KernelSpec, bindings: dict[str, str], **params: float) -> Step:
     """A step that writes what `like` did, with those of `bindings` that the kernel has ports for."""
     given = {**bindings, "y": like.bindings["y"]}
     ports = {port.name: given[port.name] for port in kernel.ports if port.name in given}
     return replace(like, kernel=kernel, bindings=ports, params=params)
+
+
+def whole_product(graph: Graph, step: Step, port: str | None = None) -> Step | None:
+    """The product that is this step, or that writes its `port`. A LORA_UP is given the inputs of its MATMUL."""
+    last = graph.source(step, port, op.MATMUL) or graph.source(step, port, LORA_UP) if port else step
+    if last and last.kernel is LORA_UP and (base := graph.source(last, "x", op.MATMUL)):
+        return replace(last, bindings={**base.bindings, **last.bindings, "x": base.bindings["x"]})
+    return last if last and last.kernel is op.MATMUL else None
+
+
+def row_norm(graph: Graph, step: Step) -> tuple[dict[str, str], float]:
+    """The bindings and the `eps` with which a step takes in any RMS norm of whole rows that writes its `x`."""
+    if (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) and graph.plan.variables(norm)["groups"] == 1:
+        return {"x": norm.bindings["x"], "norm": norm.bindings["weight"]}, norm.params["eps"]
+    return {"x": step.bindings["x"]}, 0.0
+
+
+def lora_down(graph: Graph, step: Step) -> Step:
+    source, eps = row_norm(graph, step)
+    return step_like(step, NORMED_LORA_DOWN, {**step.bindings, **source}, eps=eps)
 
 
 def gated_delta_net(graph: Graph, step: Step) -> Sequence[Step] | None:

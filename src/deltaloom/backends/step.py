@@ -63,7 +63,8 @@ class Chunk:
 
     `slot` and the pending rows of `carry` must hold the sequence's state at `position`, unless that is 0. `pages` are
     the sequence's KV pages in order, up to the chunk's end at least. In the draft phase a chunk has one token, and
-    follows the sequence's own tokens, or else the draft that output number `guess` of the last run made.
+    follows the sequence's own tokens, or else the draft that output number `guess` of the last run made. `adapter` is
+    its number in `plan.adapters`.
     """
 
     slot: int
@@ -73,6 +74,7 @@ class Chunk:
     draws: Sequence[Draw] = ()
     carry: Carry = NO_CARRY
     guess: int = -1
+    adapter: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ def write_batch(program: Program, batch: Sequence[Chunk], phase: Phase = "model"
         put("tokens", rows, chunk.tokens)
         put("positions", rows, range(chunk.position, end))
         put("row_sequences", rows, sequence)
+        put("row_adapters", rows, chunk.adapter)
+        put("output_adapters", slice(output, output + len(chunk.draws)), chunk.adapter)
         put("spans", sequence, (rows.start, rows.stop))
         put("sequence_slots", sequence, chunk.slot)
         put("carries", sequence, chunk.carry)
@@ -166,6 +170,7 @@ def _check_batch(batch: Sequence[Chunk], sizes: Sizes, phase: Phase) -> None:
         _require(0 <= chunk.slot < sizes["slots"], "a slot out of range")
         _require(0 <= chunk.position <= end <= sizes["context"], "a chunk outside the context")
         _require(_within(chunk.tokens, sizes["vocab"]), "a token id out of range")
+        _require(0 <= chunk.adapter <= sizes.get("adapters", 0), "an adapter out of range")
         _check_carry(chunk, sizes, phase)
         _require(len(chunk.pages) * PAGE_TOKENS >= end, "too few pages")
         _require(_within(chunk.pages, sizes["pages"]), "a page out of range")

@@ -28,7 +28,10 @@ class Launch:
 
 
 def as_flags(options: EngineOptions) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+    given = {
+        name: value if isinstance(value, list) else [value] for name, value in options.items() if value is not None
+    }
+    return [f"--{name.replace('_', '-')}={value}" for name, values in given.items() for value in values]
 
 
 def launch_run(model: Path, options: EngineOptions, question: Question) -> Launch:

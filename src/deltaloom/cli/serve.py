@@ -60,15 +60,19 @@ def serve(
         access = Access(api_key, hosts, [origin.lower().rstrip("/") for origin in allow_origin or ()])
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("deltaloom.server").setLevel(logging.INFO)
-        with load_model(model, engine, _try_template) as llm:
+        with load_model(model, engine, _check) as llm:
             with suppress(RequestError):  # A model's first grammar would hold up every stream for a second.
                 llm.prepare([0], regex="a")
             sizes = f"context: {llm.context:,} tokens | slots: {llm.slots} | memory: {size_text(llm.memory_bytes)}"
             banner = f"Serving {llm.name} at {url_of(listener)} | {sizes}"
+            if llm.adapters:
+                banner += f"\nA request gets an adapter by giving its name as the model: {', '.join(llm.adapters)}"
             serve_until_stopped(create_app(llm, access, keep_alive), listener, drain, lambda: note(banner))
 
 
-def _try_template(llm: "LLM") -> None:
-    """One that is not Jinja stops the start. A model with none can still serve completions."""
+def _check(llm: "LLM") -> None:
+    """A template that is not Jinja stops the start. A model with none can still serve completions."""
+    if llm.name in llm.adapters:
+        raise OptionError(f"an adapter cannot be served under the model's own name, {llm.name}; name it with NAME=DIR")
     with suppress(RequestError):
         llm.chat_tokens([{"role": "user", "content": "?"}])

@@ -24,6 +24,7 @@ REQUEST_BYTES = 256 << 10  # A running request's thread and objects.
 HELD_TOKEN_BYTES = 96  # A token of a request: in the tokenizer, then in lists and in the prefix cache.
 PENALISED_TOKEN_BYTES = 128  # A distinct token of a request, while its sampler is made.
 EDIT_BYTES = 12  # The same, in the draw of each row that gets an output.
+ADAPTER_COPIES = 3  # Of adapters' F16 bytes, which the heap may keep: their stacks, and their files' values in F32.
 DISK_BYTES = 12 << 20  # The pieces that the cache folder's threads hash, read and write. A toy model has fewer.
 
 SERVER_BYTES = 26 << 20  # FastAPI, uvicorn, Jinja and llguidance.
@@ -106,9 +107,9 @@ class Room(NamedTuple):
 
 
 def plan_memory(
-    footprint: Footprint, sizes: Sizes, options: EngineOptions, *, gguf: bool, gpu_apart: bool
+    footprint: Footprint, sizes: Sizes, options: EngineOptions, *, gguf: bool, gpu_apart: bool, adapter_bytes: int = 0
 ) -> MemoryPlan:
-    """`gguf` says where the tokenizer comes from."""
+    """`gguf` says where the tokenizer comes from. `adapter_bytes` of the weights are adapters'."""
     vocab, context = sizes["vocab"], sizes["context"]
     request = REQUEST_BYTES + HELD_TOKEN_BYTES * context + PENALISED_TOKEN_BYTES * min(context, vocab)
     draw = EDIT_BYTES * min(context, vocab) + vocab // 8
@@ -125,6 +126,10 @@ def plan_memory(
     allocations, gpu = footprint.allocations(sizes), footprint.gpu_allocations(sizes)
     if options.get("cache_dir"):
         allowances["disk"] = min(DISK_BYTES, sum((allocations + gpu)[part] for part in ("weights", "state")))
+    if adapter_bytes:
+        allowances["loader"] += ADAPTER_COPIES * adapter_bytes
+        if (holder := gpu or allocations)["weights"]:  # The reference program has only the loader's copy.
+            holder.update(weights=-adapter_bytes, adapters=adapter_bytes)
     if not gguf:  # Parsing ends before the first step, so it can use what only steps will touch.
         untouched = sum(allocations[part] for part in ("state", "snapshots", "kv", "tables"))
         allowances["tokenizer"] += max(vocab * PARSED_TOKEN_BYTES - untouched, 0)

@@ -21,12 +21,14 @@ class Snapshot:
 
 
 class PrefixCache:
+    """Each `adapter`, named by its digest, has a tree of its own. All compete for the same room."""
+
     def __init__(self, room: int, slots: Pool, pages: Pool) -> None:
         """`room` is the most snapshots that it keeps."""
         self.room = room
         self._slots, self._pages = slots, pages
-        self._tree: RadixTree[Snapshot] = RadixTree()
-        self._nodes: dict[Snapshot, Node[Snapshot]] = {}
+        self._trees: dict[str, RadixTree[Snapshot]] = defaultdict(RadixTree)
+        self._nodes: dict[Snapshot, tuple[str, Node[Snapshot]]] = {}
         self._now = 0
 
     def __iter__(self) -> Iterator[Snapshot]:
@@ -35,25 +37,27 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def find(self, tokens: Tokens) -> tuple[Snapshot | None, int]:
+    def find(self, tokens: Tokens, adapter: str) -> tuple[Snapshot | None, int]:
         """The longest snapshot of a prefix of `tokens`, and how many of them some cached sequence shares."""
-        snapshots, shared = self._tree.match(tokens)
+        snapshots, shared = self._trees[adapter].match(tokens)
         return snapshots[-1] if snapshots else None, shared
 
-    def visit(self, tokens: Tokens, wanted: dict[int, float]) -> list[Snapshot]:
+    def visit(self, tokens: Tokens, adapter: str, wanted: dict[int, float]) -> list[Snapshot]:
         """Notes a request for `tokens`, which has a use for snapshots at the `wanted` lengths. Gives those it has."""
         self._now += 1
-        path, _ = self._tree.match(tokens)
-        for above, snapshot in self._tree.links():
+        path, _ = self._trees[adapter].match(tokens)
+        for above, snapshot in self._trees[adapter].links():
             if path and above is path[-1] and snapshot.record.ending:  # A reply that was retried, or rewritten.
                 snapshot.record.chance = SPENT
         for snapshot in path:
             snapshot.record.meet(self._now, hit=snapshot is path[-1], wanted=wanted.get(snapshot.place.length, 0))
         return path
 
-    def keep(self, tokens: Tokens, pages: tuple[int, ...], chance: float, state: Callable[[], int]) -> Snapshot | None:
+    def keep(
+        self, tokens: Tokens, adapter: str, pages: tuple[int, ...], chance: float, state: Callable[[], int]
+    ) -> Snapshot | None:
         """Adds a snapshot of `tokens`, unless there is one. `state` gives a slot that holds it, once there is room."""
-        found, _ = self.find(tokens)
+        found, _ = self.find(tokens, adapter)
         if not self.room or (found and found.place.length == len(tokens)):
             return None
         if len(self._nodes) == self.room:
@@ -61,7 +65,7 @@ class PrefixCache:
             self._evict(min(odds, key=lambda each: math.prod(odds[each])))
         self._pages.share(pages)
         snapshot = Snapshot(Place(state(), pages, len(tokens)), Record(len(tokens), chance, self._now, self._now))
-        self._nodes[snapshot] = self._tree.insert(tokens, snapshot)
+        self._nodes[snapshot] = adapter, self._trees[adapter].insert(tokens, snapshot)
         return snapshot
 
     def free_pages(self, count: int, in_use: set[int]) -> None:
@@ -77,7 +81,7 @@ class PrefixCache:
             self._evict(min(tips, key=chances.__getitem__))
 
     def _appraise(self) -> dict[Snapshot, tuple[float, int]]:
-        parents = {snapshot: above for above, snapshot in self._tree.links()}
+        parents = {snapshot: above for tree in self._trees.values() for above, snapshot in tree.links()}
         after: dict[Snapshot | None, list[Record]] = defaultdict(list)
         for snapshot, above in parents.items():
             after[above].append(snapshot.record)
@@ -91,6 +95,7 @@ class PrefixCache:
 
     def _evict(self, snapshot: Snapshot) -> None:
         snapshot.alive = False
-        self._tree.remove(self._nodes.pop(snapshot))
+        adapter, node = self._nodes.pop(snapshot)
+        self._trees[adapter].remove(node)
         self._slots.drop([snapshot.place.slot])
         self._pages.drop(snapshot.place.pages)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deltaloom.engine.disk_folder import BLOCKS, HEADS, DiskFolder
+from deltaloom.engine.fingerprint import adapted_fingerprint
 from deltaloom.engine.state_file import NO_TOKENS, TOKEN, Header, pack_tokens, read_file, write_file
 from deltaloom.engine.store import Place, StateStore
 from deltaloom.errors import CheckpointError
@@ -44,6 +45,7 @@ class _Offer(NamedTuple):
     tokens: bytes
     place: Place
     alive: Callable[[], bool]
+    adapter: str
 
 
 class _Withdrawn(Exception):
@@ -86,7 +88,10 @@ class Stored:
 
 
 class DiskTier:
-    """No fault of the disk reaches the caller, but for the CheckpointError of `Stored.restore`."""
+    """No fault of the disk reaches the caller, but for the CheckpointError of `Stored.restore`.
+
+    An `adapter` is named by its digest, and is empty for the base model.
+    """
 
     def __init__(self, folder: Path, max_bytes: int, store: StateStore, fingerprint: str) -> None:
         self._folder = DiskFolder(folder, fingerprint)
@@ -101,20 +106,20 @@ class DiskTier:
         self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
-    def offer(self, token_ids: Sequence[int], place: Place, alive: Callable[[], bool]) -> None:
+    def offer(self, token_ids: Sequence[int], place: Place, alive: Callable[[], bool], adapter: str = "") -> None:
         """Queues the state at `place` and returns at once. When the disk falls behind, the oldest offers are dropped.
 
         `alive` is called on the writer's thread. It must turn False, for good, before the place's memory is reused.
         """
         place.require_length(len(token_ids))
-        offer = _Offer(pack_tokens(token_ids), place, alive)
+        offer = _Offer(pack_tokens(token_ids), place, alive, adapter)
         with self._changed:
             while self._offers and sum(len(waiting.tokens) for waiting in (offer, *self._offers)) > MOST_OFFERED_BYTES:
                 self._offers.popleft()
             self._offers.append(offer)
             self._changed.notify()
 
-    def find(self, token_ids: Sequence[int], longer_than: int) -> Stored | None:
+    def find(self, token_ids: Sequence[int], longer_than: int, adapter: str = "") -> Stored | None:
         """The longest stored checkpoint that `token_ids` begins with or equals. No file is opened."""
         hashes: dict[int, set[str]] = {}
         for model, length, token_hash in self._folder.heads():
@@ -123,12 +128,13 @@ class DiskTier:
             elif longer_than < length <= len(token_ids):
                 hashes.setdefault(length, set()).add(token_hash)
         tokens = pack_tokens(token_ids[: max(hashes, default=0)])
-        matches = [length for length, found in _hash_prefixes(tokens, sorted(hashes)) if found[:32] in hashes[length]]
+        prefixes = _hash_prefixes(tokens, sorted(hashes), adapter)
+        matches = [length for length, found in prefixes if found[:32] in hashes[length]]
         whole = len(token_ids)  # No checkpoint of more tokens than this has all its blocks.
         for length in reversed(matches):
             if length > whole:
                 continue
-            parts = self._parts(tokens[: length * TOKEN.itemsize])
+            parts = self._parts(tokens[: length * TOKEN.itemsize], adapter)
             if not (missing := next((part for part in parts if not self._folder.has(part.path)), None)):
                 return Stored(length, self._folder, parts)
             if missing is not parts[-1]:
@@ -165,7 +171,7 @@ class DiskTier:
             self._warn("write", f"cannot write checkpoints: {getattr(error, 'strerror', None) or error}")
 
     def _write(self, offer: _Offer) -> None:
-        parts = self._parts(offer.tokens)
+        parts = self._parts(offer.tokens, offer.adapter)
         paths, nbytes = [part.path for part in parts], sum(part.header.file_bytes for part in parts)
         if nbytes > self._max_bytes:
             self._warn("cap", f"not keeping a checkpoint of {nbytes} bytes, since the cap is {self._max_bytes}")
@@ -184,14 +190,14 @@ class DiskTier:
         self._folder.touch(paths)
         self._folder.trim(self._max_bytes)  # Another process may have counted on the same room.
 
-    def _parts(self, tokens: bytes) -> tuple[_Part, ...]:
+    def _parts(self, tokens: bytes, adapter: str) -> tuple[_Part, ...]:
         length = len(tokens) // TOKEN.itemsize
         stops = [*range(BLOCK_TOKENS, length + 1, BLOCK_TOKENS), length]
         parts: list[_Part] = []
         start, before = 0, NO_TOKENS
-        for stop, token_hash in _hash_prefixes(tokens, stops):
+        for stop, token_hash in _hash_prefixes(tokens, stops, adapter):
             kind, ports = (BLOCKS, self._prefix_ports) if len(parts) < len(stops) - 1 else (HEADS, self._store.ports)
-            header = Header(self._fingerprint, before, start, stop, ports)
+            header = Header(adapted_fingerprint(self._fingerprint, adapter), before, start, stop, ports)
             own = tokens[start * TOKEN.itemsize : stop * TOKEN.itemsize]
             parts.append(_Part(self._folder.file(kind, stop, token_hash), header, own))
             start, before = stop, token_hash
@@ -204,9 +210,9 @@ class DiskTier:
             _log.warning("cache folder %s: %s", self._folder.path, message)
 
 
-def _hash_prefixes(tokens: bytes, lengths: Iterable[int]) -> Iterator[tuple[int, str]]:
-    """Each of the ascending lengths, with the SHA-256 of that many token ids."""
-    digest, done = hashlib.sha256(), 0
+def _hash_prefixes(tokens: bytes, lengths: Iterable[int], adapter: str) -> Iterator[tuple[int, str]]:
+    """Each of the ascending lengths, with the SHA-256 of the adapter's digest and that many token ids."""
+    digest, done = hashlib.sha256(adapter.encode()), 0
     for length in lengths:
         digest.update(tokens[done * TOKEN.itemsize : length * TOKEN.itemsize])
         yield length, digest.hexdigest()

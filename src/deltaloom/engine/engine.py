@@ -16,6 +16,7 @@ from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.disk import THREAD_NAME as DISK_THREAD
 from deltaloom.engine.disk import DiskTier
 from deltaloom.engine.drafting.speculator import Drafting
+from deltaloom.engine.fingerprint import adapted_fingerprint
 from deltaloom.engine.job import Job
 from deltaloom.engine.lanes import Lane, Lanes
 from deltaloom.engine.request import Outcome, Request, Status, check_prompt, check_tokens
@@ -75,7 +76,7 @@ class Engine:
         if request.capture:
             self._fingerprint()  # Here, so that it holds up no step.
         if checkpoint := request.checkpoint:
-            checkpoint.check(self._store, self._fingerprint())
+            checkpoint.check(self._store, self._fingerprint_of(request))
             if tuple(request.prompt[:-1][: checkpoint.length]) != checkpoint.token_ids:
                 raise RequestError("the prompt must be the checkpoint's tokens and at least one more")
 
@@ -106,6 +107,9 @@ class Engine:
     def _require_open(self) -> None:
         if self._closed:
             raise DeviceError(self._loss) if self._loss else RequestError("the model is closed")
+
+    def _fingerprint_of(self, request: Request) -> str:
+        return adapted_fingerprint(self._fingerprint(), request.adapter.digest)
 
     def _serve(self) -> None:
         ending: Exception = RequestError("the model was closed before the request finished")
@@ -159,7 +163,7 @@ class Engine:
             return job.outcome()
         try:
             tokens = job.lane.tokens[: job.lane.computed]
-            checkpoint = Checkpoint.capture(self._store, job.lane.place, tokens, self._fingerprint())
+            checkpoint = Checkpoint.capture(self._store, job.lane.place, tokens, self._fingerprint_of(job.request))
         except MemoryError as error:
             return error
         return replace(job.outcome(), checkpoint=checkpoint)

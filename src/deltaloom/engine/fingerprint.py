@@ -45,6 +45,11 @@ def hash_tensors(description: object, tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
+def adapted_fingerprint(fingerprint: str, adapter: str) -> str:
+    """That of the states which a model computes with an adapter of this digest. An empty one is no adapter."""
+    return hashlib.sha256(f"{fingerprint} {adapter}".encode()).hexdigest() if adapter else fingerprint
+
+
 def _split(tensor: Tensor, rows: range, nbytes: int) -> list[range]:
     count = max(nbytes // tensor.row_bytes, 1)
     return [rows[first : first + count] for first in range(0, len(rows), count)]

@@ -19,7 +19,7 @@ class Job:
     def __init__(self, request: Request, context: int) -> None:
         self.request = request
         every_output = request.logits is not None or request.score_prompt
-        self.lane = Lane(array("i", request.prompt), every_output, request.outline, request.checkpoint)
+        self.lane = Lane(array("i", request.prompt), every_output, request.outline, request.checkpoint, request.adapter)
         self.reason: Reason | None = None
         self.error: Exception | None = None
         self.started: float | None = None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from deltaloom.engine.adapters import UNADAPTED, Adaptation
 from deltaloom.engine.cache import PrefixCache, Snapshot
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.disk import DiskTier, Stored
@@ -26,6 +27,7 @@ class Lane:
     every_output: bool = False  # Each row needs its logits, not only the last, so nothing is restored.
     outline: Outline = field(default_factory=Outline)
     checkpoint: Checkpoint | None = None  # Of a prefix of its tokens, from its caller.
+    adapter: Adaptation = UNADAPTED
     computed: int = 0
     cached: int | None = None  # The tokens that were restored when it first started.
     slot: int = -1
@@ -57,13 +59,13 @@ class Lanes:
 
     def start(self, lane: Lane) -> bool:
         """Gives the lane a slot and pages for all its tokens, or returns False if the running lanes hold too many."""
-        prefix, in_use = lane.restorable, self._in_use()
+        prefix, adapter, in_use = lane.restorable, lane.adapter.digest, self._in_use()
 
         def fits(hit: Snapshot | None) -> bool:
             borrowed, whole = (hit.place.pages, hit.place.length // PAGE_TOKENS) if hit else ((), 0)
             return len(in_use.union(borrowed)) + pages_for(len(lane.tokens)) - whole <= self.pages.size
 
-        hit, shared = self.cache.find(prefix)
+        hit, shared = self.cache.find(prefix, adapter)
         brings_more = lane.checkpoint and lane.checkpoint.length > (hit.place.length if hit else 0)
         if self.running and not fits(None if brings_more else hit):
             return False
@@ -78,9 +80,9 @@ class Lanes:
             lane.cached = lane.computed
             if self.cache.room and not lane.every_output:
                 lane.marks = choose_marks(lane.outline, len(lane.tokens), lane.computed, shared)
-            for snapshot in self.cache.visit(prefix, lane.marks):
+            for snapshot in self.cache.visit(prefix, adapter, lane.marks):
                 if snapshot.record.chance == LIKELY:  # Renews its files, or writes those that are missing.
-                    self._offer(prefix, snapshot)
+                    self._offer(prefix, adapter, snapshot)
         if lane.computed and not hit:
             self._snapshot(lane, LIKELY)
         return True
@@ -130,15 +132,15 @@ class Lanes:
         self._keep(lane, chance, copy)
 
     def _keep(self, lane: Lane, chance: float, state: Callable[[], int]) -> Snapshot | None:
-        tokens = lane.tokens[: lane.computed]
-        snapshot = self.cache.keep(tokens, lane.place.pages, chance, state)
-        if chance == LIKELY and (kept := snapshot or self.cache.find(tokens)[0]):
-            self._offer(tokens, kept)
+        tokens, adapter = lane.tokens[: lane.computed], lane.adapter.digest
+        snapshot = self.cache.keep(tokens, adapter, lane.place.pages, chance, state)
+        if chance == LIKELY and (kept := snapshot or self.cache.find(tokens, adapter)[0]):
+            self._offer(tokens, adapter, kept)
         return snapshot
 
-    def _offer(self, tokens: Tokens, snapshot: Snapshot) -> None:
+    def _offer(self, tokens: Tokens, adapter: str, snapshot: Snapshot) -> None:
         if self._disk:
-            self._disk.offer(tokens[: snapshot.place.length], snapshot.place, lambda: snapshot.alive)
+            self._disk.offer(tokens[: snapshot.place.length], snapshot.place, lambda: snapshot.alive, adapter)
 
     def _fork(self, lane: Lane, hit: Snapshot | None) -> None:
         """Shares a snapshot's whole pages, and copies its state and its last, partial page."""
@@ -170,7 +172,9 @@ class Lanes:
         given, lane.checkpoint = lane.checkpoint, None
         if given and given.length > longer_than:
             return given
-        return self._disk.find(lane.restorable, int(longer_than * DISK_GAIN)) if self._disk else None
+        return (
+            self._disk.find(lane.restorable, int(longer_than * DISK_GAIN), lane.adapter.digest) if self._disk else None
+        )
 
     def _clear(self, lane: Lane) -> None:
         self.pages.drop(lane.pages)

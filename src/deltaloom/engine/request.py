@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from deltaloom.engine.adapters import UNADAPTED, Adaptation
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.policy import Outline
 from deltaloom.engine.scores import Score
@@ -83,6 +84,7 @@ class Request:
     outline: Outline = field(default_factory=Outline)
     checkpoint: Checkpoint | None = None  # Of a prefix of the prompt, to start from.
     capture: bool = False  # Gives the outcome a checkpoint of all that was computed.
+    adapter: Adaptation = UNADAPTED
     cancelled: bool = False
 
     def cancel(self) -> None:

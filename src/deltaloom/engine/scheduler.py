@@ -107,9 +107,9 @@ class Scheduler:
             del self._leaders[lane]
         prefix = lane.restorable
         for leader in self.lanes.running:
-            if _is_prefilling(leader) and not leader.every_output:
+            if _is_prefilling(leader) and not leader.every_output and leader.adapter == lane.adapter:
                 until = common_length(prefix, leader.tokens)
-                hit, _ = self.lanes.cache.find(prefix)
+                hit, _ = self.lanes.cache.find(prefix, lane.adapter.digest)
                 if until > leader.computed and until >= (hit.place.length if hit else 0) + TAIL:
                     leader.marks[until] = LIKELY
                     self._leaders[lane] = leader, until

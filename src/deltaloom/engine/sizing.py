@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from deltaloom.backends.load import Card, footprint_of, has_real_gpu, open_card
+from deltaloom.engine.adapters import AdapterFolder, open_adapters
 from deltaloom.engine.budget import MemoryPlan, Room, plan_memory
 from deltaloom.engine.drafting.shortlist import shortlist_size
 from deltaloom.engine.drafting.speculator import Drafting
@@ -19,6 +20,7 @@ from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.models.decoder import build_plan
 from deltaloom.options import Device, EngineOptions, size_text
+from deltaloom.plan.adapters import adapter_bytes, with_adapters
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 from deltaloom.plan.plan import Plan
 
@@ -39,9 +41,14 @@ _LESS_DRAFTING: tuple[EngineOptions, ...] = {"drafter": "lookup"}, {"draft": "of
 
 @dataclass(frozen=True)
 class Fit:
-    """What to load. `plan` is unfused, and `memory` is within `limit_bytes`."""
+    """What to load. `plan` is unfused, and `memory` is within `limit_bytes`.
+
+    `base` is the plan without the `adapters`, whose weights `engine.adapters.load_adapters` adds to the model's.
+    """
 
     plan: Plan
+    base: Plan
+    adapters: list[AdapterFolder]
     capacity: Capacity
     device: Device
     threads: int
@@ -97,23 +104,31 @@ def _fit(
     threads, gpu_apart = options.get("threads") or usable_cores(), bool(card and card.is_discrete)
     card_limit = max(card.free_bytes - CARD_RESERVE_BYTES, 0) if card and card.free_bytes is not None else sys.maxsize
     free = free_memory() if available is None else available
+    adapters = open_adapters(options.get("adapter"), spec, tensors)
 
     def fitter_for(changes: EngineOptions) -> _Fitter:
-        drafting, with_drafts = _drafting(spec, options | changes)
-        plan = build_plan(spec, tensors, with_drafts(full_capacity(PAGE_TOKENS, 1)), kv=options.get("kv") or "f16")
-        footprint = footprint_of(device, plan, threads)
+        drafting, add_drafts = _drafting(spec, options | changes)
+
+        def completed(capacity: Capacity) -> Capacity:
+            return add_drafts(replace(capacity, rows=EXPERT_STEP_ROWS) if spec.moe else capacity)
+
+        base = build_plan(spec, tensors, completed(full_capacity(PAGE_TOKENS, 1)), kv=options.get("kv") or "f16")
+        plan = with_adapters(base, [adapter.ranks for adapter in adapters])
+        footprint, adapted = footprint_of(device, plan, threads), adapter_bytes(plan)
 
         @cache
         def memory_at(capacity: Capacity) -> MemoryPlan:
-            sizes = {**plan.sizes, **with_drafts(capacity).sizes()}
-            return plan_memory(footprint, sizes, options, gguf=from_gguf(tensors), gpu_apart=gpu_apart)
+            sizes = {**plan.sizes, **completed(capacity).sizes()}
+            return plan_memory(
+                footprint, sizes, options, gguf=from_gguf(tensors), gpu_apart=gpu_apart, adapter_bytes=adapted
+            )
 
         usable, budget = free, int(options.get("memory") or 0)
         if available is None:  # The figure includes the interpreter, which has taken its share already.
             usable += min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)
         target, limit = (budget, budget) if 0 < budget <= usable else (int(usable * SAFE_SHARE), usable)
         rooms = Room(target, int(card_limit * SAFE_SHARE)), Room(limit, card_limit)
-        return _Fitter(plan, drafting, with_drafts, memory_at, spec.max_context, *rooms, usable)
+        return _Fitter(plan, base, drafting, completed, memory_at, spec.max_context, *rooms, usable)
 
     fitter = fitter_for({})
     if (options.get("draft") or "auto") == (options.get("drafter") or "auto") == "auto":
@@ -121,13 +136,14 @@ def _fit(
             fitter = fitter if fitter.is_ample(wanted) else fitter_for(less)
     if not fitter.allows(wanted):
         raise OptionError(fitter.refusal(wanted, fits_undrafted=fitter_for({"draft": "off"}).allows(wanted)))
-    capacity = fitter.with_drafts(fitter.choose(wanted))
-    plan, memory = fitter.plan.resized(capacity.sizes()), fitter.memory_at(capacity)
-    return Fit(plan, capacity, device, threads, memory, fitter.limit.host, fitter.drafting, card)
+    capacity = fitter.completed(fitter.choose(wanted))
+    plan, base = (each.resized(capacity.sizes()) for each in (fitter.plan, fitter.base))
+    memory = fitter.memory_at(capacity)
+    return Fit(plan, base, adapters, capacity, device, threads, memory, fitter.limit.host, fitter.drafting, card)
 
 
 def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callable[[Capacity], Capacity]]:
-    """How to draft, and what that and any experts add to a capacity."""
+    """How to draft, and what that adds to a capacity."""
     draft, drafter = options.get("draft") or "auto", options.get("drafter") or "auto"
     depth = draft if isinstance(draft, int) else AUTO_DEPTH * (draft == "auto")
     if depth and drafter == "mtp" and not spec.mtp:
@@ -137,9 +153,8 @@ def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callab
     def with_drafts(capacity: Capacity) -> Capacity:
         # Deep drafts pay only in a small batch.
         rows = max(capacity.slots + depth, 2 * capacity.slots) if draft == "auto" else capacity.slots * (depth + 1)
-        step_rows = EXPERT_STEP_ROWS if spec.moe else capacity.rows
-        outputs = min(max(capacity.outputs, rows), step_rows)
-        return replace(capacity, rows=step_rows, outputs=outputs, depth=depth, shortlist=shortlist)
+        outputs = min(max(capacity.outputs, rows), capacity.rows)
+        return replace(capacity, outputs=outputs, depth=depth, shortlist=shortlist)
 
     return Drafting(adaptive=draft == "auto", lookup=drafter != "mtp"), with_drafts
 
@@ -158,8 +173,9 @@ class _Fitter:
     """Choices aim at `target` bytes. What is given may take up to `limit`."""
 
     plan: Plan
+    base: Plan
     drafting: Drafting
-    with_drafts: Callable[[Capacity], Capacity]
+    completed: Callable[[Capacity], Capacity]  # With the rows of a step, and the room for drafts.
     memory_at: Callable[[Capacity], MemoryPlan]
     max_context: int
     target: Room

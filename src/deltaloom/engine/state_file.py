@@ -73,7 +73,9 @@ class Header:
     def check_origin(self, ports: Sequence[StatePort], fingerprint: str) -> None:
         match_ports(self.ports, ports)
         if self.fingerprint != fingerprint:
-            raise CheckpointError("it was made with other weights, or by another back end or version of the kernels")
+            raise CheckpointError(
+                "it was made with other weights or another adapter, or by another back end or version of the kernels"
+            )
 
 
 class Reader:

@@ -60,7 +60,9 @@ class Stepper:
         tokens = lane.tokens[lane.computed : lane.computed + share.rows]
         tokens.extend(drafts)
         carry = self._stashes.carry(lane.slot, len(tokens) if drafts else 0)
-        return Chunk(lane.slot, lane.computed, tokens, lane.pages, draws * share.outputs, carry)
+        return Chunk(
+            lane.slot, lane.computed, tokens, lane.pages, draws * share.outputs, carry, adapter=lane.adapter.number
+        )
 
     def _commit(self, job: Job, rows: int, chunk: Chunk, outputs: Outputs) -> Outputs:
         """The job sees its tokens before any draft is kept, since a state cannot be cut back to a stop."""

@@ -41,8 +41,13 @@ class Tensor:
     @classmethod
     def of(cls, origin: str, values: NDArray[np.floating]) -> Self:
         """An F32 tensor over values in memory."""
-        rows = np.ascontiguousarray(np.atleast_2d(values), np.float32).view(np.uint8)
-        return cls(origin, F32, values.shape, lambda start, stop: rows[start:stop])
+        return cls.holding(origin, F32, values)
+
+    @classmethod
+    def holding(cls, origin: str, dtype: DType, values: NDArray[np.generic]) -> Self:
+        """The same in any of NumPy's types."""
+        rows = np.ascontiguousarray(np.atleast_2d(values), NUMPY_TYPES[dtype]).view(np.uint8)
+        return cls(origin, dtype, values.shape, lambda start, stop: rows[start:stop])
 
     @property
     def rows(self) -> int:

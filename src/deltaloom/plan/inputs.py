@@ -33,6 +33,10 @@ STASH, PENDING, WRITE_BACK, TENTATIVE = range(4)
 POSITION, TOP_K, SEED_LOW, SEED_HIGH, EDIT_COUNT, MASKED = range(6)
 TEMPERATURE, TOP_P, MIN_P = range(3)
 
+# Columns of the `places` of `plan.adapters`, whose ranks are multiples of RANK_STEP.
+LORA_START, LORA_RANK, LORA_COLUMN = range(3)
+RANK_STEP = 4
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -88,12 +92,14 @@ TABLES = dict(
         _table("tokens", I32, ROWS),
         _table("positions", I32, ROWS),
         _table("row_sequences", I32, ROWS),
+        _table("row_adapters", I32, ROWS),
         _table("spans", I32, SEQUENCES, PAIR),  # Each sequence's first row, and the row after its last.
         _table("sequence_slots", I32, SEQUENCES),
         _table("carries", I32, SEQUENCES, Dim("carries")),
         _table("page_table", I32, SEQUENCES, Dim("sequence_pages")),
         _table("output_rows", I32, OUTPUTS),
         _table("targets", I32, OUTPUTS),
+        _table("output_adapters", I32, OUTPUTS),
         _table("draw_counts", I32, OUTPUTS, Dim("draw_counts")),
         _table("draw_levels", F32, OUTPUTS, Dim("draw_levels")),
         _table("edit_tokens", I32, OUTPUTS, VOCAB),

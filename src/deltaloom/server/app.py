@@ -46,7 +46,8 @@ _SCHEMAS = "#/components/schemas/"
 def create_app(llm: LLM, access: Access = Access(), keep_alive: float = 2) -> FastAPI:  # noqa: B008 - It is frozen.
     """The caller closes `llm`. `keep_alive` is the longest silence in a stream, in seconds."""
     service = Service(llm, keep_alive)
-    metrics, card = Metrics(llm, service.backlog), _model_card(llm)
+    metrics, names = Metrics(llm, service.backlog), (llm.name, *llm.adapters)
+    cards = {name: _model_card(llm, name) for name in names}
     # The documentation pages would load scripts from elsewhere.
     app = _Api(title="deltaloom", version=version("deltaloom"), docs_url=None, redoc_url=None)
     for path, generation in GENERATIONS.items():
@@ -56,11 +57,12 @@ def create_app(llm: LLM, access: Access = Access(), keep_alive: float = 2) -> Fa
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card], "has_more": False, "first_id": llm.name, "last_id": llm.name}
+        data = list(cards.values())
+        return {"object": "list", "data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        return card
+        return cards.get(name, cards[llm.name])
 
     @app.get("/health")
     async def health() -> Json:
@@ -100,9 +102,16 @@ def _post(app: FastAPI, path: str, kind: type[BaseModel], handle: Callable[[Requ
     app.post(path, name=kind.__name__, description=kind.__doc__, openapi_extra={"requestBody": body})(endpoint)
 
 
-def _model_card(llm: LLM) -> Json:
-    """With the fields of both OpenAI's and Anthropic's, and vLLM's name for the context."""
+def _model_card(llm: LLM, name: str) -> Json:
+    """With the fields of both OpenAI's and Anthropic's, and vLLM's for the context and for an adapter's base."""
     now = int(time.time())
-    openai = {"id": llm.name, "object": "model", "created": now, "owned_by": "deltaloom", "max_model_len": llm.context}
-    anthropic = {"type": "model", "display_name": llm.name, "lifecycle": "active", "max_input_tokens": llm.context}
-    return openai | anthropic | {"created_at": datetime.fromtimestamp(now, UTC).isoformat()}
+    openai = {"id": name, "object": "model", "created": now, "owned_by": "deltaloom", "max_model_len": llm.context}
+    anthropic = {"type": "model", "display_name": name, "lifecycle": "active", "max_input_tokens": llm.context}
+    return (
+        openai
+        | anthropic
+        | {
+            "parent": llm.name if name in llm.adapters else None,
+            "created_at": datetime.fromtimestamp(now, UTC).isoformat(),
+        }
+    )

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from time import perf_counter
@@ -16,6 +17,7 @@ from starlette.responses import Response
 from deltaloom.call import Call
 from deltaloom.engine.budget import body_bytes, queue_bytes
 from deltaloom.llm import LLM
+from deltaloom.options import NO_ADAPTER
 from deltaloom.server.answer import Answer
 from deltaloom.server.backlog import CHOICE_BYTES, LOGPROB_BYTES, TOKEN_BYTES, Backlog
 from deltaloom.server.bodies import parse_body, receive_body
@@ -53,7 +55,8 @@ class Service:
         visit.hold.take(CHOICE_BYTES, choices=1)
 
         def first_call(body: GenerationBody) -> tuple[Job, Call]:
-            job = body.job(self._llm)
+            job, adapter = body.job(self._llm), body.model if body.model in self._llm.adapters else NO_ADAPTER
+            job = replace(job, settings={**job.settings, "adapter": adapter})
             return job, self._prepare(*next(iter(job.choices())))
 
         # In one go, so that parsed bodies, which the backlog does not count, never wait for the thread.

@@ -6,6 +6,7 @@ from functools import cache
 from deltaloom.backends.fusion import GATED_DELTA_NET, sum_of
 from deltaloom.formats.dtypes import F32, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan import kernels as op
+from deltaloom.plan.adapters import LORA_UP
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.contract import Access, KernelSpec, Port, reads, writes
 from deltaloom.plan.cost import Cost
@@ -38,6 +39,13 @@ def matmul(activations: DType = F32) -> KernelSpec:
         writes("y", "rows width"),
     )
     return KernelSpec("matmul", ports, op.MATMUL.operations)
+
+
+@cache
+def adapted_matmul(activations: DType = F32) -> KernelSpec:
+    """The same, with a LORA_UP between the product and the rest."""
+    ports = *(port for port in LORA_UP.ports if port.name not in ("x", "y")), *matmul(activations).ports
+    return KernelSpec("adapted_matmul", ports, lambda n: sum_of([(op.MATMUL, {}), (LORA_UP, {})], n), LORA_UP.params)
 
 
 @cache

@@ -7,9 +7,19 @@ from functools import partial
 from deltaloom.backends.cpu import fused
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.panels import Panels, panels_of
-from deltaloom.backends.fusion import gated_delta_net, gated_experts, head_slice, rotate, step_like
+from deltaloom.backends.fusion import (
+    gated_delta_net,
+    gated_experts,
+    head_slice,
+    lora_down,
+    rotate,
+    row_norm,
+    step_like,
+    whole_product,
+)
 from deltaloom.formats.dtypes import F32, I32, DType
 from deltaloom.plan import kernels as op
+from deltaloom.plan.adapters import LORA_DOWN, LORA_UP
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.inputs import PAIR, SHORTLIST, STASHES
@@ -17,7 +27,9 @@ from deltaloom.plan.plan import Plan, Step
 from deltaloom.plan.rewrite import Graph, rewrite
 
 # Each kind of product, from its kernel for floats to that for other inputs.
-_PRODUCTS: dict[KernelSpec, Callable[..., KernelSpec]] = {kind(): kind for kind in (fused.matmul, fused.expert_matmul)}
+_PRODUCTS: dict[KernelSpec, Callable[..., KernelSpec]] = {
+    kind(): kind for kind in (fused.matmul, fused.adapted_matmul, fused.expert_matmul)
+}
 _INPUTS = {"weight": "x", "gate_weight": "gate_x"}
 
 
@@ -72,12 +84,14 @@ def _listed_matmul(graph: Graph, step: Step) -> Sequence[Step] | None:
 
 
 def _matmul(graph: Graph, step: Step) -> Sequence[Step] | None:
-    if step.kernel is op.MATMUL:
-        return [step_like(step, fused.matmul(), dict(step.bindings))]
-    port = {op.ADD: "residual", op.SILU_GATE: "gate"}.get(step.kernel)
-    if port and (product := graph.source(step, "x", op.MATMUL)):
-        return [step_like(step, fused.matmul(), {**product.bindings, port: step.bindings["other"]})]
-    return None
+    if step.kernel is LORA_DOWN:
+        return [lora_down(graph, step)]
+    ending = {op.ADD: "residual", op.SILU_GATE: "gate"}.get(step.kernel)
+    if not (product := whole_product(graph, step, "x" if ending else None)):
+        return None
+    bindings = {**product.bindings, **({ending: step.bindings["other"]} if ending else {})}
+    kind = fused.adapted_matmul if product.kernel is LORA_UP else fused.matmul
+    return [step_like(step, kind(), bindings, **product.params)]
 
 
 def _experts(graph: Graph, step: Step) -> Sequence[Step] | None:
@@ -101,11 +115,9 @@ def _quantize(isa: Isa, graph: Graph, step: Step) -> Sequence[Step] | None:
         return None
     x = graph.buffers[step.bindings["x"]]
     products = [other for other in graph.readers[x.name] if other.kernel in _PRODUCTS and other.bindings["x"] == x.name]
-    source, eps = {"x": x.name}, 0.0
-    if (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) and graph.plan.variables(norm)["groups"] == 1:
-        source, eps = {"x": norm.bindings["x"], "norm": norm.bindings["weight"]}, norm.params["eps"]
     steps = []
     if step is products[0]:
+        source, eps = row_norm(graph, step)
         wanted = (dtype for product in products for dtype in _input_types(isa, graph, product).values() if dtype != F32)
         for dtype in dict.fromkeys(wanted):
             shape = x.shape[0].aligned(isa.tile_rows), x.shape[1]

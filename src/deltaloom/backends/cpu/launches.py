@@ -10,6 +10,7 @@ from deltaloom.backends.cpu.panels import Panels, float_tiling, panels_of
 from deltaloom.backends.cpu.splitting import key_head_pieces, product_rows, row_pieces, streaming_split
 from deltaloom.backends.cpu.tiling import (
     CHUNK,
+    DOWN_ROWS,
     EXPERT_COLUMNS,
     EXPERT_ROWS,
     MATMUL_WORDS,
@@ -21,9 +22,9 @@ from deltaloom.backends.cpu.tiling import (
     WIDTH,
 )
 from deltaloom.errors import ModelError, PlanError
-from deltaloom.formats.dtypes import WEIGHT_TYPES, DType
+from deltaloom.formats.dtypes import F16, WEIGHT_TYPES, DType
 from deltaloom.plan.buffers import Sizes
-from deltaloom.plan.inputs import PAGE_TOKENS
+from deltaloom.plan.inputs import PAGE_TOKENS, RANK_STEP
 
 BLOCK_ROWS = 16  # The most rows that share one reading of a segment of KV.
 
@@ -47,6 +48,7 @@ _MULTIPLES = {
     "rotate": {"dim": WIDTH},
     "attend": {"dim": 32},
     "expert_matmul": {"width": EXPERT_COLUMNS, "depth": WIDTH},
+    "lora_down": {"depth": WIDTH},
     "mix_experts": {"width": EXPERT_COLUMNS},
     "causal_conv": {"channels": WIDTH},
     "delay": {"channels": WIDTH},
@@ -83,6 +85,11 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes, gate: DT
             return _in_row_blocks(isa, threads, _matmul(isa, threads, dtype, n), n["rows"])
         case "expert_matmul":
             return _expert_matmul(isa, threads, {"": dtype, "gate_": gate or dtype}, n)
+        case "adapted_matmul":
+            return _adapted_matmul(isa, threads, dtype, n)
+        case "lora_down":
+            items = -(-n["rows"] // DOWN_ROWS) * (n["low_width"] // RANK_STEP)
+            return Launch(variant("adapters.lora_down", isa), items, 4 * DOWN_ROWS * n["depth"], split=1)
         case "route" | "sort_routes":
             items = n["rows"] if kernel == "route" else int(n["rows"] > 1)
             return Launch(variant(f"experts.{kernel}"), items, 4 * (n["experts"] + WIDTH))
@@ -134,6 +141,7 @@ def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Va
     yield variant("row_blocks.blocked_matmul")
     yield variant("experts.expert_matmul", isa)
     yield from (variant(f"experts.{kernel}") for kernel in ("route", "sort_routes", "mix_experts"))
+    yield from (variant("adapters.lora_down", isa), variant("adapters.adapted_matmul", panels_of(isa, F16)))
     yield variant("attention.store_kv", isa)
     yield from (variant("attention.attend", float_tiling(isa, heads)) for heads in range(1, MOST_HEADS + 1))
     yield from (variant(f"gdn.{kernel}") for kernel in _GDN)
@@ -187,6 +195,17 @@ def _expert_matmul(isa: Isa, threads: int, matrices: Mapping[str, DType], n: Siz
         n["routes"] * -(-n["width"] // (isa.panel * isa.streaming.streams)),
         4 * EXPERT_ROWS * (n["width"] + n["depth"]) + inner_bytes,
         callees={name: product.variant for name, product in products.items()},
+    )
+
+
+def _adapted_matmul(isa: Isa, threads: int, dtype: DType, n: Sizes) -> Launch:
+    few, product = (_matmul(isa, threads, dtype, {**n, "rows": rows}) for rows in (1, n["rows"]))
+    return Launch(
+        variant("adapters.adapted_matmul", panels_of(isa, F16)),
+        -(-n["width"] // (isa.panel * isa.streaming.streams)) * bool(n["rows"]),
+        8 * MATMUL_WORDS + max(few.scratch_bytes, product.scratch_bytes),
+        product.split,
+        callees={"few": few.variant, "many": product.variant},
     )
 
 

@@ -11,6 +11,8 @@ EXPERT_ROWS = 96  # Of one expert, that a product takes at once. Whole tiles on 
 EXPERT_COLUMNS = 32  # An expert's width is a multiple of it, so that each starts a panel.
 MATMUL_WORDS = 16  # Room for a product's arguments.
 
+DOWN_ROWS = 3  # Rows in a tile of LoRA's first product, whose sums then take 12 registers.
+
 STRIP = 32  # Columns of a delta state that are stored together. With 128 rows, they fill half of L1.
 RUN_TOKENS = 32  # Tokens that pass over one strip before the next is taken up.
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.host import HostProgram
-from deltaloom.backends.reference import backward, experts, kernels, recurrent, sampling, whole
+from deltaloom.backends.reference import adapters, backward, experts, kernels, recurrent, sampling, whole
 from deltaloom.backends.reference.footprint import ReferenceFootprint
 from deltaloom.backends.timeline import Timeline
 from deltaloom.errors import OptionError, PlanError
@@ -22,7 +22,7 @@ from deltaloom.plan.plan import Plan, Step
 
 def code_for(kernel: KernelSpec) -> Callable[..., NDArray[Any]]:
     """The function that runs a kernel, in any dtype."""
-    for module in kernels, recurrent, experts, sampling, whole, backward:
+    for module in kernels, recurrent, experts, adapters, sampling, whole, backward:
         if code := vars(module).get(kernel.name):
             return code  # type: ignore[no-any-return]
     raise PlanError(f"the reference back end has no kernel {kernel.name}")
@@ -33,7 +33,7 @@ class ReferenceProgram(HostProgram):
 
     def __init__(self, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
         self.plan = plan
-        source = "".join(map(inspect.getsource, (kernels, recurrent, experts)))
+        source = "".join(map(inspect.getsource, (kernels, recurrent, experts, adapters)))
         self.numerics = f"reference {np.__version__} {hashlib.sha256(source.encode()).hexdigest()}"
         self._code = {step.kernel: code_for(step.kernel) for step in plan.steps}
         self._wanted = {kernel: inspect.signature(code).parameters for kernel, code in self._code.items()}

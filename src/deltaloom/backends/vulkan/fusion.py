@@ -4,9 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from deltaloom.backends.fusion import ROTATE, gated_delta_net, gated_experts, head_slice, rotate
+from deltaloom.backends.fusion import (
+    ROTATE,
+    gated_delta_net,
+    gated_experts,
+    head_slice,
+    lora_down,
+    rotate,
+    row_norm,
+    whole_product,
+)
 from deltaloom.formats.dtypes import F16, FLOAT_TYPES, I8, I32, WEIGHT_TYPES, DType
 from deltaloom.plan import kernels as op
+from deltaloom.plan.adapters import LORA_DOWN
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.contract import KernelSpec, Port, reads, writes
 from deltaloom.plan.cost import Cost
@@ -26,14 +36,26 @@ def fuse(plan: Plan) -> Plan:
 
 @cache
 def products(count: int) -> KernelSpec:
-    """For each matrix: y = x @ weight.T * silu(x @ gate.T) + residual, after an RMS norm if `norm` is bound."""
+    """For each matrix: y = x @ weight.T * silu(x @ gate.T) + residual, after an RMS norm if `norm` is bound.
+
+    A matrix whose `up` is bound has a LORA_UP straight after its product.
+    """
+
+    def lora(matrix: str, width: str) -> tuple[Port, Port]:
+        up = reads(f"{matrix}_up", f"{matrix}_stacked {width}", F16, optional=True)
+        return up, reads(f"{matrix}_places", "choices 3", I32, optional=True)
+
     ports = [
         reads("x", "rows depth"),
         reads("norm", "depth", optional=True),
         reads("gate", "width0 depth", *WEIGHT_TYPES, optional=True),
         reads("residual", "rows width0", optional=True),
+        reads("low", "rows low_width", optional=True),
+        reads("adapters", "rows", I32, optional=True),
+        *lora("gate", "width0"),
     ]
     for part in range(count):
+        ports += lora(f"weight{part}", f"width{part}")
         ports += reads(f"weight{part}", f"width{part} depth", *WEIGHT_TYPES), writes(f"y{part}", f"rows width{part}")
     return KernelSpec("products", tuple(ports), lambda _: Cost(), ("eps",))
 
@@ -105,18 +127,25 @@ def _rotations(graph: Graph, core: Step, dim: int) -> dict[str, Step]:
 
 
 def _product(graph: Graph, step: Step) -> Sequence[Step] | None:
-    product = graph.source(step, "x", op.MATMUL) if step.kernel in (op.ADD, op.SILU_GATE) else step
-    if not product or product.kernel is not op.MATMUL:
+    if step.kernel is LORA_DOWN:
+        return [lora_down(graph, step)]
+    if not (product := whole_product(graph, step, "x" if step.kernel in (op.ADD, op.SILU_GATE) else None)):
         return None
-    bindings = {"x": product.bindings["x"], "weight0": product.bindings["weight"], "y0": step.bindings["y"]}
+    bindings = {**_as_matrix(product, "weight0"), "y0": step.bindings["y"]}
     if step.kernel is op.ADD:
         bindings["residual"] = step.bindings["other"]
     elif step.kernel is op.SILU_GATE:
-        gate = graph.source(step, "other", op.MATMUL)
+        gate = whole_product(graph, step, "other")
         if not gate or _input(graph, gate) != _input(graph, product):
             return None
-        bindings["gate"] = gate.bindings["weight"]
+        bindings |= _as_matrix(gate, "gate")
     return [replace(step, kernel=products(1), bindings=bindings, params={"eps": 0.0})]
+
+
+def _as_matrix(product: Step, matrix: str) -> dict[str, str]:
+    """A product's inputs, at the ports of one matrix of `products`."""
+    ports = {"weight": matrix, "up": f"{matrix}_up", "places": f"{matrix}_places"}
+    return {ports.get(port, port): name for port, name in product.bindings.items() if port != "y"}
 
 
 def _experts(graph: Graph, step: Step) -> Sequence[Step] | None:
@@ -139,7 +168,7 @@ def _siblings(graph: Graph, step: Step) -> Sequence[Step] | None:
     """The first plain product of an input computes them all."""
 
     def is_plain(other: Step) -> bool:
-        return other.kernel is products(1) and other.bindings.keys() == {"x", "weight0", "y0"}
+        return other.kernel is products(1) and not other.bindings.keys() & {"gate", "residual"}
 
     if not is_plain(step):
         return None
@@ -147,15 +176,15 @@ def _siblings(graph: Graph, step: Step) -> Sequence[Step] | None:
     alike = [other for other in readers if is_plain(other) and _input(graph, other) == _input(graph, step)]
     if step is not alike[0]:
         return []
-    parts = {f"{port}{at}": part.bindings[f"{port}0"] for at, part in enumerate(alike) for port in ("weight", "y")}
-    return [replace(step, kernel=products(len(alike)), bindings={"x": step.bindings["x"], **parts})]
+    ports = {port.replace("0", str(at)): name for at, part in enumerate(alike) for port, name in part.bindings.items()}
+    return [replace(step, kernel=products(len(alike)), bindings=ports)]
 
 
 def _normed(graph: Graph, step: Step) -> Sequence[Step] | None:
     """This one rule changes bits, so it spares the logits: they must be the same with an MTP head as without."""
     if step.kernel.name != "products" or graph.buffers[step.bindings["y0"]].role is not Role.ACTIVATION:
         return None
-    if not (norm := graph.source(step, "x", op.RMS_NORM, readers=None)) or graph.plan.variables(norm)["groups"] > 1:
+    source, eps = row_norm(graph, step)
+    if "norm" not in source:
         return None
-    bindings = {**step.bindings, "x": norm.bindings["x"], "norm": norm.bindings["weight"]}
-    return [replace(step, bindings=bindings, params={**step.params, **norm.params})]
+    return [replace(step, bindings={**step.bindings, **source}, params={**step.params, "eps": eps})]

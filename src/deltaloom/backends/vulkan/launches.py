@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from deltaloom.backends.vulkan.panels import PANEL, Panels
 from deltaloom.backends.vulkan.tuning import Tile, Tuning
 from deltaloom.errors import DeviceError
-from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS, ROWS
+from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS, RANK_STEP, ROWS
 from deltaloom.plan.kernels import KV_BLOCK
 from deltaloom.plan.plan import Plan, Step
 
@@ -64,6 +64,8 @@ def launches(plan: Plan, step: Step, tuning: Tuning) -> list[Launch]:
         case "listed_matmul":
             listed = how.products(1, {"weight0": "weight", "y0": "y"})
             return [how.elements("minus_infinity"), *listed]
+        case "lora_down":
+            return [how.launch("lora_down", how.each(how.n["low_width"] // RANK_STEP), threads=THREADS)]
         case "route":
             return how.route()
         case "mix_experts":

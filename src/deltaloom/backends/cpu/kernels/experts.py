@@ -112,6 +112,7 @@ def expert_matmul(
     strips, absent = (width + strip - 1) // strip, rows_of(view_at(0, F32), 0)
     gate = rows_of(typed(scratch, F32), width) if present(gate_weight) else absent
     scratch += 4 * EXPERT_ROWS * width
+    words = typed(scratch + 4 * EXPERT_ROWS * depth, I64)
     while start < stop:
         run = routes[start // strips]
         first, count, last = run[FIRST], run[END] - run[FIRST], min(stop, run[END] * strips)
@@ -122,9 +123,9 @@ def expert_matmul(
             shape = min(EXPERT_ROWS, first + count - at), columns, depth
             if present(gate_weight):
                 inputs = _gather(isa, scratch, gate_x, routes, at, shape[0], routed, gate_weight[panel])
-                _multiply(isa, gate_few, gate_many, inputs, rows_from(gate_weight, panel), absent, gate, shape)
+                multiply(isa, gate_few, gate_many, words, inputs, rows_from(gate_weight, panel), absent, gate, shape)
             inputs = _gather(isa, scratch, x, routes, at, shape[0], routed, weight[panel])
-            _multiply(isa, few, many, inputs, rows_from(weight, panel), gate, rows_from(y, at) + column, shape)
+            multiply(isa, few, many, words, inputs, rows_from(weight, panel), gate, rows_from(y, at) + column, shape)
 
 
 @routine
@@ -143,12 +144,12 @@ def _gather(isa: Isa, scratch: View, x: View, routes: View, first: int, count: i
 
 
 @routine
-def _multiply(
-    isa: Isa, few: int, many: int, x: View, weight: View, gate: View, y: View, shape: tuple[int, int, int]
+def multiply(
+    isa: Isa, few: int, many: int, words: View, x: View, weight: View, gate: View, y: View, shape: tuple[int, int, int]
 ) -> None:
-    """Runs all items of a product. Its arguments and its scratch follow the room for x."""
+    """Runs all items of a product. `words` has room for its arguments, and then for its scratch."""
     rows, width, depth = shape
-    words, items = typed(x[0], I64) + EXPERT_ROWS * depth // 2, width // isa.panel
+    items = (width + isa.panel - 1) // isa.panel
     pack_arguments(words, x, weight, rows_of(view_at(0, F32), 0), gate, y, rows, width, depth)
     if many == few or rows <= isa.streaming.most_rows:
         many, items = few, (items + isa.streaming.streams - 1) // isa.streaming.streams

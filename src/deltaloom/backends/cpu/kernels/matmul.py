@@ -57,7 +57,7 @@ def matmul(
             _multiply(panels, count, sums, rows_from(x, first), streams, depth // panels.dtype.block)
             for stream in range(abreast):
                 column = (panel + stream * gap) * lanes
-                _finish(panels, sums + stream * lanes, first, count, column, residual, gate, y, width)
+                finish(panels, sums + stream * lanes, first, count, column, residual, gate, y, width)
 
 
 @routine
@@ -109,7 +109,7 @@ def slab_matmul(
                     store(sums, 0, _multiply_slab(panels, before, rows_from(columns, first), scratch, count))
                     if block + count == blocks:
                         real_rows = min(tile_rows, rows - first)
-                        _finish(panels, sums, first, real_rows, panel * lanes, residual, gate, y, width)
+                        finish(panels, sums, first, real_rows, panel * lanes, residual, gate, y, width)
 
 
 @inline
@@ -167,7 +167,7 @@ def _prefetch_ends(panels: Panels, first: int, column: int, residual: View, gate
 
 
 @routine
-def _finish(
+def finish(
     panels: Panels | FloatPanels,
     sums: View,
     first: int,

@@ -18,6 +18,8 @@
 #for part in parts
 {{ write("y%d" % loop.index0, "f32") }}
 #endfor
+{{ read("low", "f32") }}
+{{ read("adapters", "u32") }}
 
 const THREADS = PANEL * SLICES;
 const SLAB = THREADS / TILE_ROWS;
@@ -130,6 +132,25 @@ fn span_of(tile: u32, panel: u32, lane: u32, span: u32) -> Span {
     #endfor
 }
 
+// A column of a matrix's product, plus what the row's adapter adds to it.
+#for matrix, _ in matrices if matrix + "_up" in ports
+#set part = parts[0 if matrix == "gate" else matrix[6:] | int]
+{{ read(matrix + "_up", "u32") }}
+{{ read(matrix + "_places", "u32") }}
+fn {{matrix}}_adapted(product: f32, tile: u32, column_of_tile: u32, row: u32) -> f32 {
+    let column = (tile - {{part.first_tile}}u) * OUTPUT_PANELS * PANEL + column_of_tile;
+    let place = adapters(row) * (LORA_COLUMN + 1u);
+    let rank = select(0u, {{matrix}}_places(place + LORA_RANK), tile >= {{part.first_tile}}u && column < {{part.width}}u);
+    let first = row * LOW_WIDTH + {{matrix}}_places(place + LORA_COLUMN);
+    var sum = product;
+    for (var index = 0u; index < rank; index++) {
+        let element = ({{matrix}}_places(place + LORA_START) + index) * {{part.width}}u + column;
+        sum = fma(low(first + index), unpack2x16float({{matrix}}_up(element / 2u))[element % 2u], sum);
+    }
+    return sum;
+}
+#endfor
+
 fn finish(tile: u32, panel: u32, lane: u32, tile_row: u32, row: u32) {
     var sums = vec3f();  // The product, its gate, and the row's squares.
     for (var slice = 0u; slice < SLICES; slice++) {
@@ -139,6 +160,10 @@ fn finish(tile: u32, panel: u32, lane: u32, tile_row: u32, row: u32) {
     #if "norm" in ports
     sums *= rms_factor(sums.z, DEPTH, EPS);
     #endif
+    #for matrix, _ in matrices if matrix + "_up" in ports
+    #set sum = "sums.y" if matrix == "gate" else "sums.x"
+    {{sum}} = {{matrix}}_adapted({{sum}}, tile, panel * PANEL + lane, row);
+    #endfor
     let value = sums.x{{" * silu(sums.y)" if gated}};
     #for part in parts
     if tile >= {{part.first_tile}}u {

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from deltaloom.errors import ModelError
 from deltaloom.formats.adapter import CONFIG_FILE, WEIGHTS_FILE, adapter_ranks, projections, read_adapter, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.formats.safetensors_file import Outgoing, write_safetensors
 from tests.formats import adapters
 from tests.formats.adapters import peft_tensors, random_adapter, write_model, write_peft
 from tests.formats.test_corrupt import ODD_VALUES, scrambled
@@ -97,6 +98,16 @@ def test_the_multimodal_class_and_half_precision_are_read_and_the_tower_is_skipp
         np.testing.assert_equal((found[name].down, found[name].up), (lora.down.astype("f2"), lora.up.astype("f2")))
 
 
+def test_bfloat16_is_read(moe, tmp_path):
+    tops = {name: (values.view("u4") >> 16).astype("u2") for name, values in peft_tensors(MOE).items()}
+    widened = {name: (top.astype("u4") << 16).view("f4") for name, top in tops.items()}
+    expected = deltas(read(write_peft(tmp_path, MOE, tensors=widened), moe))
+    (tmp_path / WEIGHTS_FILE).unlink()
+    halves = {name: Outgoing("BF16", top.shape, top.nbytes, [top]) for name, top in tops.items()}
+    write_safetensors(tmp_path / WEIGHTS_FILE, halves, {})
+    np.testing.assert_equal(deltas(read(tmp_path, moe)), expected)
+
+
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
@@ -111,7 +122,9 @@ def test_the_multimodal_class_and_half_precision_are_read_and_the_tower_is_skipp
         ({"init_lora_weights": "pissa_niter_4"}, {}, "changes the base weights"),
         ({"r": 4}, {}, r"shape \[3, 128\].* need \[4, 128\]"),
         ({"lora_alpha": "16"}, {}, "lora_alpha"),
-        ({"alpha_pattern": {"(": 1}}, {}, "not a regular expression"),
+        ({"alpha_pattern": {"(": 1}}, {}, "malformed"),
+        ({"alpha_pattern": {"q_proj": None}}, {}, "q_proj is missing"),
+        ({"rank_pattern": {f"x{{{count}}}": 1 for count in range(65)}}, {}, "at most 64 regular expressions"),
         ({"alpha_pattern": dict.fromkeys(map(str, range(5000)), 1)}, {}, "at most 4096 patterns"),
         ({}, {f"{Z}.lora_magnitude_vector": SOME}, "DoRA"),
         ({}, {f"{Z}.lora_B.bias": SOME}, "a bias"),

@@ -55,11 +55,13 @@ def restore_network(folder: Path, config: Config, changed: Mapping[str, Tensor])
     layers += [(head, architecture.mtp_tensors)] * spec.mtp
     restored = restore_scope(scopes[None], architecture.tensors, spec, tensors, changed)
     for index, (scope, table) in enumerate(layers):
-        own = {name: tensors[full] for name in table if (full := f"layers.{index}.{name}") in tensors}
-        restored |= restore_scope(
-            scope, table, spec, own, {name for name in own if f"layers.{index}.{name}" in changed}
-        )
+        restored |= restore_scope(scope, table, spec, _in_layer(tensors, index), _in_layer(changed, index))
     return restored
+
+
+def _in_layer(tensors: Mapping[str, Tensor], index: int) -> dict[str, Tensor]:
+    prefix = f"layers.{index}."
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _scopes(listing: Iterable[Listed]) -> tuple[Mapping[int | None, Scope], Scope]:

@@ -56,8 +56,9 @@ def with_lora(weight: Tensor, lora: Lora) -> Tensor:
     """weight + scale * up @ down, in F32. Rows are computed as they are read."""
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
-        with np.errstate(all="ignore"):
-            values = weight.floats(start, stop) + lora.up[start:stop] @ lora.down * np.float32(lora.scale)
+        with np.errstate(all="ignore"):  # `@` would start BLAS's threads, which spin for longer than this takes.
+            change = np.einsum("wr,rd->wd", lora.up[start:stop], lora.down)
+            values: NDArray[np.float32] = weight.floats(start, stop) + change * np.float32(lora.scale)
         return values.view(np.uint8)
 
     return Tensor(weight.origin, F32, weight.shape, read)

@@ -1,6 +1,7 @@
 """PEFT's adapter_config.json: the rank and scale of each module, and the settings that ask for more than plain LoRA."""
 
 import math
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -15,6 +16,8 @@ MERGE_IN_PEFT = "Merge the adapter with PEFT's merge_and_unload(), and run the m
 _MOST_RANK = 4096
 _MOST_PATTERNS = 4096
 _MOST_PATTERN_LENGTH = 256
+_MOST_EXPRESSIONS = 64  # Patterns that are more than a name. One can take 60 ms to compile.
+_NAME = re.compile(r"(?:[\w.^$]|\\\.)*")
 _REFUSED = {
     "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
@@ -44,12 +47,12 @@ def check_plain_lora(config: Fields) -> None:
     if "init_lora_weights" in config and (start := config.values["init_lora_weights"]) not in _PLAIN_STARTS:
         raise config.error(
             f"init_lora_weights = {reprlib.repr(start)} is not supported, as it changes the base weights too. "
-            "Save the adapter as plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
+            "In PEFT, merge the adapter, or save it as plain LoRA with path_initial_model_for_weight_conversion."
         )
 
 
 def ranks_and_scales(config: Fields, modules: Collection[str]) -> dict[str, tuple[int, float]]:
-    """For modules with these full names in transformers' model. An absent setting has PEFT's default."""
+    """For modules with these full names in transformers' model."""
     ranks = _by_module(config, "r", "rank_pattern", _rank, modules)
     alphas = _by_module(config, "lora_alpha", "alpha_pattern", _alpha, modules)
     stabilised = config.get("use_rslora", bool, False)
@@ -81,11 +84,11 @@ def _whole(number: float) -> float:
 
 
 def _rank(fields: Fields, key: str) -> int:
-    return fields.integer(key, 8, most=_MOST_RANK)
+    return fields.integer(key, most=_MOST_RANK)
 
 
 def _alpha(fields: Fields, key: str) -> float:
-    if abs(alpha := fields.number(key, 8)) > 1e15:
+    if abs(alpha := fields.number(key)) > 1e15:
         raise fields.wrong(key, "a number from -1e15 to 1e15")
     return alpha
 
@@ -97,6 +100,8 @@ def _by_module(
     patterns = config.section(patterns_key)
     if len(patterns.values) > _MOST_PATTERNS or any(len(each) > _MOST_PATTERN_LENGTH for each in patterns.values):
         raise config.wrong(patterns_key, f"at most {_MOST_PATTERNS} patterns of {_MOST_PATTERN_LENGTH} characters")
+    if sum(not _NAME.fullmatch(each) for each in patterns.values) > _MOST_EXPRESSIONS:
+        raise config.wrong(patterns_key, f"names of modules, and at most {_MOST_EXPRESSIONS} regular expressions")
     values = dict.fromkeys(modules, read(config, key))
     for pattern in reversed(list(patterns.values)):
         values |= dict.fromkeys(filter(_matcher(pattern, config), modules), read(patterns, pattern))
@@ -110,4 +115,4 @@ def _matcher(pattern: str, config: Fields) -> Callable[[str], bool]:
     try:
         return SchemaValidator(core_schema.str_schema(pattern=rf"^(.*\.)?({pattern})$")).isinstance_python
     except SchemaError as error:
-        raise config.error(f"the pattern {pattern!r} is not a regular expression without look-around") from error
+        raise config.error(f"the pattern {pattern!r} is malformed or too large, or has look-around") from error

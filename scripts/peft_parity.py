@@ -23,9 +23,10 @@ from deltaloom import merge
 from deltaloom.formats.adapter import CONFIG_FILE, WEIGHTS_FILE, projections, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.export import write_checkpoint
+from deltaloom.formats.merge import with_lora
 from deltaloom.formats.publish import publish
 from tests.formats import adapters
-from tests.formats.adapters import logits
+from tests.formats.adapters import logits, logits_with
 
 LIMIT = 1e-3
 
@@ -71,7 +72,7 @@ def checks(oracle: Oracle, convert: list[Path], work: Path, model: str, record: 
         source = open_checkpoint(path)
         with publish(ours := work / form) as draft:
             write_adapter(draft, adapter := adapters.random_adapter(source), source)
-        found = logits(path, adapter=adapter)
+        found = logits_with(path, {name: with_lora(source.tensors[name], lora) for name, lora in adapter.items()})
         yield f"our adapter for the {form}, in PEFT", error(found, oracle(model=folder, adapter=ours)), LIMIT
 
     merged = merge(folder, theirs, work / "merged", float32=True).out
@@ -81,7 +82,7 @@ def checks(oracle: Oracle, convert: list[Path], work: Path, model: str, record: 
         write_checkpoint(draft, folder, changed, keep_types=False)
     yield (
         "every weight changed, in transformers",
-        error(logits(folder, changed), oracle(model=full, dtype="auto")),
+        error(logits_with(folder, changed), oracle(model=full, dtype="auto")),
         LIMIT,
     )
 

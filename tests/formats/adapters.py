@@ -14,10 +14,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from deltaloom import LLM
-from deltaloom.formats.adapter import Lora, projections, read_adapter
+from deltaloom.formats.adapter import Lora, projections
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.locate import locate
-from deltaloom.formats.merge import with_lora
 from deltaloom.formats.tensor import Tensor
 from tests.formats import files
 from tests.models import seeded
@@ -89,18 +88,17 @@ def random_adapter(source):
     return adapter
 
 
-def logits(model, changed=None, adapter=None):
-    """From the reference back end, with `changed` tensors, or with those that `adapter` changes, or its folder does."""
-    source = open_checkpoint(model)
-    if isinstance(adapter, Path):
-        adapter = read_adapter(adapter, source.spec, source.tensors)
-    changed = changed or {name: with_lora(source.tensors[name], lora) for name, lora in (adapter or {}).items()}
-    source = replace(source, tensors={**source.tensors, **changed})
-    with (
-        mock.patch("deltaloom.llm.open_checkpoint", return_value=source),
-        LLM(model, device="reference", slots=1, context=32) as llm,
-    ):
+def logits(model, **options):
+    with LLM(model, device="reference", slots=1, context=32, **options) as llm:
         return llm.logits(TOKENS)
+
+
+def logits_with(model, changed):
+    """With these tensors in place of the model's own, and no file between."""
+    source = open_checkpoint(model)
+    source = replace(source, tensors={**source.tensors, **changed})
+    with mock.patch("deltaloom.llm.open_checkpoint", return_value=source):
+        return logits(model)
 
 
 def shaken(source):

@@ -16,7 +16,7 @@ def plan(*arguments, flags=()):
 
 def test_a_bare_config_plans_as_its_folder_does_and_compiles_nothing(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    options = "--json", "--memory", "220M", "--slots", "2", "--quant", "q8"
+    options = "--json", "--memory", "220M", "--slots", "2", "--quant", "q8", "--no-speed"
     bare = plan(shutil.copy(tiny_folder / "config.json", tmp_path / "tiny.txt"), *options, flags=["-X", "importtime"])
     reports = [json.loads(result.stdout) for result in (bare, plan(tiny_folder, *options))]
     for report in reports:
@@ -36,11 +36,27 @@ def test_a_budget_past_this_machine_is_planned_and_said_to_be(tiny_folder):
     assert (rows["context"], rows["slots"]) == ("1,000", "8")
     assert float(rows["total"].replace(",", "")) > 20_000
     assert "for a larger machine" in shown
+    assert float(rows["decode"].replace(",", "")) > 0
+
+
+def test_training_is_planned_with_its_backward_steps_and_a_page(tmp_path):
+    options = "--train", "--rank", 4, "--context", 64, "--device", "reference", "--json", "--html", tmp_path / "page"
+    report = json.loads(plan("demo", *options).stdout)
+    assert (report["rank"], report["context"], report["speed"]) == (4, 64, None)
+    assert report["memory"]["allocations"]["optimiser"] >= 2 * 4 * report["trained_values"] > 0
+    backward = {step["kernel"] for block in report["steps"] if block["phase"] == "backward" for step in block["steps"]}
+    assert {"delta_scan_dx", "self_attention_dkv"} <= backward
+    assert "delta_scan_dx" in (tmp_path / "page").read_text()
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["demo", "--memory", "10M"], "would fit with --memory"), (["demo", "--memory", "lots"], "must be a size")],
+    [
+        (["demo", "--memory", "10M"], "would fit with --memory"),
+        (["demo", "--memory", "lots"], "must be a size"),
+        (["demo", "--rank", "4"], "go with --train"),
+        (["demo", "--train", "--slots", "2"], "--slots has no part in training"),
+    ],
 )
 def test_a_mistake_is_one_message(arguments, message):
     result = plan(*arguments)

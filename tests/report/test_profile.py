@@ -85,8 +85,10 @@ def test_the_trace_has_a_track_for_each_thread_whose_slices_never_overlap(on_cpu
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     for event in (event for event in events if event["ph"] == "X"):
         slices[names[event["tid"]]].append(event)
-    assert list(slices) == ["steps", "thread 0", "thread 1", "thread 2"]
+    assert list(names.values()) == ["steps", "thread 0", "thread 1", "thread 2"]
     assert {event["name"] for event in slices["steps"]} == {"prefill", "decode", "verify", "draft", "Python"}
+    kernels = {event["name"] for track in slices.values() for event in track if "layer" in event["args"]}
+    assert kernels == {row.kernel.label for part in on_cpu.sections for row in part.rows}
     for track in slices.values():
         assert all(0 <= a["ts"] <= a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in pairwise(track))
 

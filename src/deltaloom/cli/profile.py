@@ -2,41 +2,58 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
 from deltaloom.cli.arguments import AsJson, Model, with_option_groups
 from deltaloom.cli.loading import show_progress
+from deltaloom.cli.plan import Full, Html, Rank, Train, checked, output_file
 from deltaloom.cli.terminal import printable
-from deltaloom.errors import OptionError
-from deltaloom.options import EngineOptions, check_options
+from deltaloom.options import EngineOptions
 
 
 @with_option_groups
 def profile(
     model: Model,
     *,
-    tokens: Annotated[int, typer.Option(min=1, help="Tokens of the prompt. Decode follows it.")] = 512,
-    steps: Annotated[int, typer.Option(min=1, help="Tokens to decode, plainly and then with drafts.")] = 32,
-    trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Write a trace for ui.perfetto.dev.")
+    tokens: Annotated[
+        int | None, typer.Option(min=2, help="Tokens of the prompt, or of a pass with --train. Default: 512.")
     ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Tokens to decode after it, and then again with drafts.")] = 32,
+    trace: Annotated[Path | None, output_file("Write a trace for ui.perfetto.dev.")] = None,
+    html: Html = None,
+    train: Train = False,
+    rank: Rank = None,
+    full: Full = False,
     as_json: AsJson = False,
     engine: EngineOptions,
 ) -> None:
-    """Time each kernel in prefill, decode and verify, against this machine's limits.
+    """Time each kernel in prefill, decode and verify, or in training, against this machine's limits.
 
     Verify has 3 drafts unless --draft gives a number, and --draft off leaves it out.
     """
+    from deltaloom.report.plan import PREFILL_TOKENS, report_plan
     from deltaloom.report.profile import report_profile
     from deltaloom.report.profile_text import profile_text
     from deltaloom.report.trace import write_trace
+    from deltaloom.report.training import report_training
+    from deltaloom.report.training_profile import profile_training
 
-    options = cast(EngineOptions, check_options(EngineOptions, engine, OptionError))
+    options, rank = checked(engine, train, rank, full)
+    if train and tokens:
+        options["context"] = tokens
+    planned = html and (report_training(model, options, rank) if train else report_plan(model, options))
     with show_progress() as progress:
-        report = report_profile(model, options, tokens, steps, progress)
+        if train:
+            report = profile_training(model, options, rank, progress)
+        else:
+            report = report_profile(model, options, tokens or PREFILL_TOKENS, steps, progress)
     print(json.dumps(report.as_dict()) if as_json else printable(profile_text(report)))
     if trace:
         with trace.open("w", encoding="utf-8") as file:
             write_trace(report.sections, file)
+    if html and planned:
+        from deltaloom.report.page import page
+
+        html.write_text(page(planned, report.limits, report), "utf-8", "replace")

@@ -56,6 +56,7 @@ class Fit:
     limit_bytes: int
     drafting: Drafting
     card: Card | None
+    memory_at: Callable[[Capacity], MemoryPlan]  # With another context, or other slots, pages or snapshots.
 
     @property
     def compiler_bytes(self) -> int:
@@ -138,8 +139,8 @@ def _fit(
         raise OptionError(fitter.refusal(wanted, fits_undrafted=fitter_for({"draft": "off"}).allows(wanted)))
     capacity = fitter.completed(fitter.choose(wanted))
     plan, base = (each.resized(capacity.sizes()) for each in (fitter.plan, fitter.base))
-    memory = fitter.memory_at(capacity)
-    return Fit(plan, base, adapters, capacity, device, threads, memory, fitter.limit.host, fitter.drafting, card)
+    memory, limit = fitter.memory_at(capacity), fitter.limit.host
+    return Fit(plan, base, adapters, capacity, device, threads, memory, limit, fitter.drafting, card, fitter.memory_at)
 
 
 def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callable[[Capacity], Capacity]]:

@@ -1,1 +1,1 @@
-"""Reports on a model, as plain data and as text."""
+"""Reports on a model, as plain data, as text and as a page."""

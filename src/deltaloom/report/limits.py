@@ -1,11 +1,13 @@
 """The limits that no kernel passes on this machine, as measured now."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 from deltaloom.backends.program import Progress
 from deltaloom.bench.bandwidth import PASSES, read_bandwidth
 from deltaloom.engine.machine import usable_cores
 from deltaloom.options import Device
+
+QUICK_PASSES = 3  # With them, two cores are probed in a quarter of a second.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,9 @@ class Limits:
 
     def peak(self, int8: bool) -> float:
         return self.int8_ops if int8 else self.float_ops
+
+    def as_dict(self) -> dict[str, float]:
+        return {f"{name}_per_second": rate for name, rate in asdict(self).items()}
 
     def __or__(self, other: "Limits") -> "Limits":
         """The higher of each, since other work can only lower a reading."""

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from deltaloom.backends.load import describe_device
@@ -34,7 +34,7 @@ class ProfileReport:
             "device": self.sections[0].timeline.device,
             "hardware": self.hardware,
             "threads": self.threads,
-            "limits": {f"{name}_per_second": rate for name, rate in asdict(self.limits).items()},
+            "limits": self.limits.as_dict(),
             **{part.name: part.as_dict(self.limits) for part in self.sections},
         }
 

@@ -19,7 +19,7 @@ def summary(part: Section) -> str:
     rows = "rows" if part.name == "verify" else "tokens"  # A draft that is rejected gives no token.
     return (
         f"{part.tokens:,} {rows} in {part.steps:,} step{'s' * (part.steps != 1)}, "
-        f"{part.wall_seconds * 1e3:,.1f} ms of wall time, {part.tokens / part.wall_seconds:,.1f} {rows}/s"
+        f"{part.wall_seconds * 1e3:,.1f} ms of wall time, {part.rate:,.1f} {rows}/s"
     )
 
 

@@ -1,7 +1,6 @@
 """Sums a timeline into a table: a row for each kernel, and one for each other use of a thread's time."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -59,8 +58,12 @@ class Section:
     tokens: int  # The rows of the model's own runs.
     steps: int
     wall_seconds: float
-    rows: Sequence[Row]  # The slowest first.
+    rows: Sequence[Row]
     overheads: dict[str, float]
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.wall_seconds
 
     @property
     def measured_seconds(self) -> float:
@@ -76,25 +79,31 @@ class Section:
             "steps": self.steps,
             "wall_seconds": self.wall_seconds,
             "measured_seconds": self.measured_seconds,
-            "tokens_per_second": self.tokens / self.wall_seconds,
+            "tokens_per_second": self.rate,
             "kernels": [row.as_dict(limits) for row in self.rows],
             "overhead_seconds": self.overheads,
         }
+
+
+def sum_rows(calls: Iterable[Row]) -> list[Row]:
+    """One row for each kernel, the slowest first."""
+    rows: dict[Kernel, Row] = {}
+    for call in calls:
+        row = rows.get(call.kernel) or Row(call.kernel, 0, Cost(), 0)
+        rows[call.kernel] = Row(row.kernel, row.calls + call.calls, row.cost + call.cost, row.seconds + call.seconds)
+    return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
 def section(name: str, timeline: Timeline, runs: range, wall_seconds: float) -> Section:
     """Python's time before a run belongs to that run. That before the timeline's first has no mark, and no row."""
     bounds, work = timeline.bounds(), Work(timeline.footprint, timeline.plan)
     spent = _seconds(timeline)
-    seconds: dict[Kernel, float] = defaultdict(float)
-    costs: dict[Kernel, list[Cost]] = defaultdict(list)
+    calls = []
     for run in runs:
         extent, steps = timeline.runs[run]
         for step, share in zip(steps, spent[run].tolist(), strict=False):
             if done := work(step, extent):
-                seconds[done[0]] += share
-                costs[done[0]].append(done[1])
-    rows = [Row(kernel, len(costs[kernel]), sum(costs[kernel], Cost()), seconds[kernel]) for kernel in seconds]
+                calls.append(Row(done[0], 1, done[1], share))
     spent[1:, PYTHON] = (bounds[1:, 0] - bounds[:-1, 1]) / 1e9
     totals = spent[runs].sum(axis=0).tolist()
     extents = [extent for run in runs if (extent := timeline.runs[run].extent).phase == "model" and extent.rows]
@@ -105,7 +114,7 @@ def section(name: str, timeline: Timeline, runs: range, wall_seconds: float) -> 
         sum(extent.rows for extent in extents),
         len(extents),
         wall_seconds,
-        sorted(rows, key=lambda row: -row.seconds),
+        sum_rows(calls),
         {label: totals[code] for code, label in OVERHEADS.items() if totals[code]},
     )
 
@@ -116,8 +125,8 @@ def _seconds(timeline: Timeline) -> np.ndarray[Any, np.dtype[np.float64]]:
     spent = np.zeros((len(bounds), max(len(run.steps) for run in timeline.runs) + len(OVERHEADS)))
     for _, times, doing in timeline.tracks:
         edges = np.union1d(times, bounds)  # A wait that spans two runs is cut at their ends.
-        marks = times.searchsorted(edges[:-1], "right") - 1
+        done = np.append(WAITING, doing)[times.searchsorted(edges[:-1], "right")]  # It may be slow to start.
         run, between = np.divmod(bounds.ravel().searchsorted(edges[:-1], "right") - 1, 2)
-        counted = (marks >= 0) & (between == 0)
-        np.add.at(spent, (run[counted], doing[marks[counted]]), np.diff(edges)[counted])
+        inside = between == 0
+        np.add.at(spent, (run[inside], done[inside]), np.diff(edges)[inside])
     return spent / (1e9 * len(timeline.tracks))

@@ -1,57 +1,68 @@
-"""Reports as plain text."""
+"""A plan as plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import groupby
+from typing import Any
 
+from deltaloom.engine.budget import MemoryPlan
 from deltaloom.options import size_text
+from deltaloom.plan.plan import Plan
 from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
+from deltaloom.report.blueprint import Blueprint
 from deltaloom.report.limits import Limits
-from deltaloom.report.plan import PREFILL_TOKENS, PlanReport
+from deltaloom.report.speed import forecasts
+from deltaloom.report.steps import Block, buffer_text, fold, kernel_table, kernels_of
+
+Cells = list[Sequence[str]]
 
 
-def plan_text(report: PlanReport) -> str:
-    fitted, capacity, memory = report.fitted, report.fitted.capacity, report.fitted.memory
-    choices = [
-        ("context", f"{capacity.context:,}", "tokens in one sequence"),
-        ("slots", f"{capacity.slots:,}", "sequences in one step"),
-        ("snapshots", f"{capacity.snapshots:,}", "states in the prefix cache"),
-        ("KV tokens", f"{report.kv_tokens:,}", f"in {report.kv}, shared by slots and snapshots"),
-        ("drafts", f"{capacity.depth:,}", "of one sequence in one step, at most"),
-        ("shortlist", f"{capacity.shortlist:,}", "tokens that the MTP head chooses from"),
-    ]
-    sizes = StashSizes.of(fitted.plan)
-    stashes = [
-        ("carried state", "KiB", ""),
-        *((name.replace("_", " "), _kib(nbytes), "") for name, nbytes in asdict(sizes).items()),
-        ("together", _kib(sizes.total_bytes), ""),
-        ("instead of", _kib(rollback_bytes(fitted.plan)), "for a state after each draft"),
-    ]
-    parts = [
-        ("memory", "MiB", ""),
-        *((name, _mib(nbytes), "") for name, nbytes in memory.allocations.items()),
-        *((name, _mib(nbytes), "allowance") for name, nbytes in memory.allowances.items()),
-        *[("GPU memory", _mib(memory.gpu_bytes), "which is this machine's own")]
-        * (memory.gpu_bytes > memory.card_bytes),
-        ("total", _mib(memory.total_bytes), f"{memory.total_bytes / 2**30:.2f} GiB"),
-    ]
-    gpu = [
-        ("GPU memory", "MiB", fitted.card.name if fitted.card else ""),
-        *((name, _mib(nbytes), "") for name, nbytes in memory.gpu.items()),
-        ("total", _mib(memory.gpu_bytes), f"{memory.gpu_bytes / 2**30:.2f} GiB"),
-    ]
-    decode, prefill = asdict(report.decode), asdict(report.prefill)
-    counts = [
-        ("at an empty context", "1 token", f"{f'{PREFILL_TOKENS} tokens':>22}"),
-        *((name.replace("_", " "), f"{decode[name]:,}", f"{prefill[name]:>22,}") for name in decode),
-    ]
-    tables = [choices, *[gpu] * bool(fitted.card), parts, *[stashes] * bool(rollback_bytes(fitted.plan)), counts]
+def plan_text(report: Blueprint[Any], limits: Limits | None = None) -> str:
+    """With `limits`, it ends in the speed to expect."""
+    fitted = report.fitted
+    tables: list[Cells] = [[(name, f"{size:,}", meaning) for name, size, meaning in report.choices()]]
+    if fitted.memory.gpu:
+        tables.append(_gpu_memory(fitted.memory, fitted.card.name))
+    tables.append(_memory(fitted.memory))
+    if rollback_bytes(fitted.plan):
+        tables.append(_stashes(fitted.plan))
     blocks = [
         f"{report.model} | device: {fitted.device} | threads: {fitted.threads}",
         *("\n".join(f"{a:<20}{b:>16}  {c}".rstrip() for a, b, c in rows) for rows in tables),
+        table(count_cells(report)),
+        table(kernel_table(report), left=4),
     ]
+    if limits:
+        rates = [(each.name, f"{each.rate:,.1f}", "tokens/s expected") for each in forecasts(report, limits)]
+        blocks.append(f"{limits_line(limits)}\n{table(rates)}")
     if report.for_another_machine:
         blocks.append(f"This is for a larger machine: this one has {size_text(report.free_bytes, up=False)} free.")
     return "\n\n".join(blocks)
+
+
+def steps_text(report: Blueprint[Any]) -> str:
+    conditions = ", ".join(f"{name} {'on' if on else 'off'}" for name, on in report.fused.conditions.items())
+    blocks = ("\n  ".join([block.title, *block_lines(report, block)]) for block in fold(report.fused))
+    return "\n\n".join([f"conditions: {conditions}", *blocks])
+
+
+def block_lines(report: Blueprint[Any], block: Block) -> Iterator[str]:
+    plan = report.fused
+    for step in block.steps:
+        settings = [f"{name}={value:g}" for name, value in step.params.items()]
+        yield " ".join([step.kernel.name, *settings, *[f"(when {step.condition})"] * bool(step.condition)])
+        for port, name in step.bound():
+            yield f"  {str(port.access.name).lower():<7}{port.name:<15}{name}  {buffer_text(plan, plan.buffers[name])}"
+        for code, uses in groupby(kernels_of(report, step).items(), lambda use: use[1].code):
+            yield f"  runs   {code.name}, of {' '.join(code.sources)}, in {' and '.join(name for name, _ in uses)}"
+
+
+def count_cells(report: Blueprint[Any]) -> Cells:
+    counts = {name: asdict(cost) for name, cost in report.counts.items()}
+    heads = (f"{name}, {(tokens := report.workloads[name].tokens):,} token{'s' * (tokens > 1)}" for name in counts)
+    kinds = next(iter(counts.values()))
+    rows = [(kind.replace("_", " "), *(f"{cost[kind]:,}" for cost in counts.values()), "") for kind in kinds]
+    return [("at an empty context", *heads, ""), *rows]
 
 
 def limits_line(limits: Limits) -> str:
@@ -67,6 +78,35 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     aligns = [str.ljust] * left + [str.rjust] * (len(widths) - left - 1) + [str.ljust]
     padded = ((align(cell, width) for align, cell, width in zip(aligns, row, widths, strict=True)) for row in rows)
     return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def _memory(memory: MemoryPlan) -> Cells:
+    shared = [("GPU memory", _mib(memory.gpu_bytes), "which is this machine's own")]
+    return [
+        ("memory", "MiB", ""),
+        *((name, _mib(nbytes), "") for name, nbytes in memory.allocations.items()),
+        *((name, _mib(nbytes), "allowance") for name, nbytes in memory.allowances.items()),
+        *shared * (memory.gpu_bytes > memory.card_bytes),
+        ("total", _mib(memory.total_bytes), f"{memory.total_bytes / 2**30:.2f} GiB"),
+    ]
+
+
+def _gpu_memory(memory: MemoryPlan, card: str) -> Cells:
+    return [
+        ("GPU memory", "MiB", card),
+        *((name, _mib(nbytes), "") for name, nbytes in memory.gpu.items()),
+        ("total", _mib(memory.gpu_bytes), f"{memory.gpu_bytes / 2**30:.2f} GiB"),
+    ]
+
+
+def _stashes(plan: Plan) -> Cells:
+    sizes = StashSizes.of(plan)
+    return [
+        ("carried state", "KiB", ""),
+        *((name.replace("_", " "), _kib(nbytes), "") for name, nbytes in asdict(sizes).items()),
+        ("together", _kib(sizes.total_bytes), ""),
+        ("instead of", _kib(rollback_bytes(plan)), "for a state after each draft"),
+    ]
 
 
 def _kib(nbytes: int) -> str:

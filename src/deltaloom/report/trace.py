@@ -13,6 +13,8 @@ from deltaloom.report.work import Work
 
 Event = dict[str, Any]
 
+BRIEF_CLAIM = 2000  # Nanoseconds. Shorter ones would double the file, and are left as gaps.
+
 
 def write_trace(sections: Sequence[Section], file: TextIO) -> None:
     tracks = ["steps", *(track.name for track in sections[0].timeline.tracks)]
@@ -41,7 +43,7 @@ def _events(sections: Sequence[Section]) -> Iterator[Event]:
 
 
 def _slices(section: Section) -> Iterator[tuple[int, str, int, int, Event]]:
-    """Each one's track, name, start, end and details. Claims are too short to see, and are left as gaps."""
+    """Each one's track, name, start, end and details."""
     timeline = section.timeline
     bounds, work = timeline.bounds().tolist(), Work(timeline.footprint, timeline.plan)
     for run in section.runs:
@@ -56,5 +58,5 @@ def _slices(section: Section) -> Iterator[tuple[int, str, int, int, Event]]:
             for code, began, ended in zip(doing[first:last].tolist(), edges, edges[1:], strict=False):
                 if code >= 0:
                     yield tid, labels[code], began, ended, {"layer": steps[code].layer}
-                elif code != CLAIMING:
+                elif code != CLAIMING or ended - began > BRIEF_CLAIM:
                     yield tid, OVERHEADS[code], began, ended, {}

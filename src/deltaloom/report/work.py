@@ -1,6 +1,6 @@
 """What a step of a fused plan does in one batch: which code runs it, on which matrix, and at what cost."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import cache
 
 from deltaloom.backends.footprint import Code, Footprint
@@ -45,6 +45,14 @@ def traffic(cost: Cost) -> int:
     return cost.memory_read_bytes + cost.memory_write_bytes
 
 
+def kind_of(cost: Cost) -> str:
+    """The kind that most of the operations are."""
+    kinds = {
+        name.removesuffix("_ops"): count for name, count in asdict(cost).items() if name.endswith("_ops") and count
+    }
+    return max(kinds, key=kinds.__getitem__, default="copy")
+
+
 class Work:
     """Answers once for all the steps that differ only in their layer."""
 
@@ -70,4 +78,7 @@ class Work:
         dtype = "+".join(dict.fromkeys(matrix.dtype.name for matrix in matrices))
         heights = "+".join(str(matrix.extents(plan.sizes)[0]) for matrix in matrices)
         shape = f"{heights}x{matrices[0].extents(plan.sizes)[-1]}" if matrices else ""
-        return Kernel(step.phase, step.kernel.name, code, dtype, shape), self._footprint.cost(plan, step, extent)
+        # The rows of a sequence share one reading of its keys and values. The rest come from a cache.
+        once = self._footprint.cost(plan, step, replace(extent, attended=extent.longest * extent.sequences))
+        cost = replace(self._footprint.cost(plan, step, extent), memory_read_bytes=once.memory_read_bytes)
+        return Kernel(step.phase, step.kernel.name, code, dtype, shape), cost

@@ -44,13 +44,16 @@ class TrainingFit:
     limit_bytes: int
 
     def cost(self) -> Cost:
-        """Of a full pass: one sequence, with loss on every token."""
+        return sum(map(self.plan.cost, self.full_pass()), Cost())
+
+    def full_pass(self) -> list[Extent]:
+        """The runs for one sequence, with loss on every token."""
         rows = self.plan.sizes["rows"]
         whole = Extent(rows, 1, 0, rows, rows * (rows + 1) // 2)
         extents = [whole, replace(whole, phase="backward")]
         for piece in loss_pieces(self.plan, rows):
             extents += [loss := replace(whole, outputs=len(piece), phase="loss"), replace(loss, phase="loss_backward")]
-        return sum(map(self.plan.cost, extents), Cost())
+        return extents
 
 
 def loss_pieces(plan: Plan, outputs: int) -> list[range]:

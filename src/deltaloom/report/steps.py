@@ -1,0 +1,121 @@
+"""The steps that a back end runs, with layers that are alike listed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from deltaloom.plan.buffers import Buffer, Dim
+from deltaloom.plan.inputs import Extent, Phase
+from deltaloom.plan.plan import Plan, Step
+from deltaloom.report.blueprint import Blueprint
+from deltaloom.report.work import Kernel
+
+_BATCH = "rows", "outputs", "sequences", "slots", "pages"  # Dimensions that options or a batch set, and not the model.
+_GUESS = Extent(rows=1, sequences=1, outputs=1, longest=2, attended=2, phase="draft")
+
+
+@dataclass(frozen=True)
+class Block:
+    """The steps of the first of `layers`. There are no layers for the steps before, between and after them."""
+
+    phase: Phase
+    layers: list[int]
+    steps: Sequence[Step]
+
+    @property
+    def title(self) -> str:
+        runs = ([layer for _, layer in run] for _, run in groupby(enumerate(self.layers), lambda at: at[1] - at[0]))
+        numbers = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        return f"{self.phase}: " + (
+            f"layer{'s' * (len(self.layers) > 1)} {numbers}" if numbers else "outside the layers"
+        )
+
+
+def fold(plan: Plan) -> list[Block]:
+    blocks: dict[object, Block] = {}
+    for index, ((phase, layer), group) in enumerate(groupby(plan.steps, lambda step: (step.phase, step.layer))):
+        steps = list(group)
+        if layer is None:
+            blocks[index] = Block(phase, [], steps)
+        else:
+            (layers := blocks.setdefault(_form(plan, steps), Block(phase, [], steps)).layers).append(layer)
+            layers.sort()
+    return list(blocks.values())
+
+
+def kernels_of(report: Blueprint[Any], step: Step) -> dict[str, Kernel]:
+    """What runs the step in each workload. A product of few rows and one of many have different code."""
+    runs = {name: workload.runs for name, workload in report.workloads.items()} | {"draft": [_GUESS]}
+    done = ((name, report.work(step, run)) for name in runs for run in runs[name] if run.phase == step.phase)
+    return {name: work[0] for name, work in done if work}
+
+
+def kernel_table(report: Blueprint[Any]) -> list[Sequence[str]]:
+    """A heading, and each kernel with its weights' types, its uses, its code and the source of that."""
+    uses: dict[tuple[str, str, str, str], dict[str, None]] = {}
+    for step in (step for block in fold(report.fused) for step in block.steps):
+        for workload, kernel in kernels_of(report, step).items():
+            use = workload if workload != "train" else "backward" if "backward" in step.phase else "forward"
+            uses.setdefault((kernel.name, kernel.dtype, kernel.code.name, " ".join(kernel.code.sources)), {})[use] = (
+                None
+            )
+    rows = [(name, dtype, ", ".join(used), code, source) for (name, dtype, code, source), used in sorted(uses.items())]
+    return [("kernel", "weights", "in", "code", "source"), *rows]
+
+
+def buffer_text(plan: Plan, buffer: Buffer) -> str:
+    """Its type and shape, such as F32[rows, 1024]."""
+
+    def axis(dim: Dim) -> str:
+        if dim.name not in _BATCH:
+            return str(dim.size(plan.sizes))
+        return dim.name + f"*{dim.times}" * (dim.times > 1) + f"/{dim.over}" * (dim.over > 1)
+
+    return f"{buffer.dtype.name.partition('(')[0]}[{', '.join(map(axis, buffer.shape))}]"
+
+
+def steps_as_dicts(report: Blueprint[Any]) -> list[dict[str, Any]]:
+    plan = report.fused
+
+    def binding(buffer: Buffer) -> dict[str, Any]:
+        return {
+            "buffer": buffer.name,
+            "role": buffer.role,
+            "dtype": buffer.dtype.name,
+            "shape": buffer.extents(plan.sizes),
+        }
+
+    def listed(step: Step) -> dict[str, Any]:
+        return {
+            "kernel": step.kernel.name,
+            "condition": step.condition,
+            "params": dict(step.params),
+            "bindings": {
+                port.name: {"access": str(port.access.name).lower(), **binding(plan.buffers[name])}
+                for port, name in step.bound()
+            },
+            "code": {workload: kernel.code._asdict() for workload, kernel in kernels_of(report, step).items()},
+        }
+
+    return [{"phase": b.phase, "layers": b.layers, "steps": list(map(listed, b.steps))} for b in fold(plan)]
+
+
+def _form(plan: Plan, steps: Sequence[Step]) -> object:
+    """All that the steps are, but for their buffers' names. Numbering those in order keeps the wiring."""
+    numbers: dict[str, int] = {}
+
+    def port(name: str) -> object:
+        return numbers.setdefault(name, len(numbers)), plan.buffers[name].dtype, plan.buffers[name].shape
+
+    return tuple(
+        (
+            step.kernel,
+            step.phase,
+            step.condition,
+            *step.params.items(),
+            *step.bindings,
+            *map(port, step.bindings.values()),
+        )
+        for step in steps
+    )

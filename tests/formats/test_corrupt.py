@@ -251,3 +251,7 @@ def test_strings_that_look_like_length_prefixes_are_read_and_found(tmp_path):
     for text in awkward + same_ends + texts[:50]:
         assert index.find(text.encode()) == texts.index(text)
     assert index.find(b"eight by999tes alike") is None
+    sought = [*awkward, *same_ends, *texts[:50], "eight by999tes alike", "x" * 99 + "?" + "x" * 156, "t", "\0t1"]
+    spans = StringArray.of(sought)
+    found = index.find_all(spans.data, spans.bounds[:-1].astype(np.int64) + 8, spans.bounds[1:].astype(np.int64))
+    assert found.tolist() == [texts.index(text) if text in texts else -1 for text in sought]

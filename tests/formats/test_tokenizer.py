@@ -28,6 +28,13 @@ def tokenizer(request):
     return open_checkpoint(request.param).load_tokenizer()
 
 
+@pytest.fixture(params=["word by word", "by table"])
+def each_way_of_merging(request, monkeypatch):
+    if request.param == "by table":
+        for name, value in ("_LONG_TEXT", 0), ("_BLOCK", 50), ("_LONGEST_TABLE_WORD", 25):
+            monkeypatch.setattr(f"deltaloom.formats.bpe.{name}", value)
+
+
 def random_texts(fragments, count=400):
     rng = random.Random(0)
     return ["".join(rng.choices(fragments, k=rng.randrange(30))) for _ in range(count)]
@@ -46,7 +53,7 @@ def llama_tokenizer(tmp_path, extra, merges, **settings):
     return open_checkpoint(write_llama_gguf(tmp_path / "m.gguf", prefixed)).load_tokenizer()
 
 
-def test_any_text_encodes_as_the_tokenizers_library_has_it(tokenizer):
+def test_any_text_encodes_as_the_tokenizers_library_has_it(tokenizer, each_way_of_merging):
     oracle = tokenizers.Tokenizer.from_file(TINY / "tokenizer.json").compile()
     for text in [*random_texts(FRAGMENTS), "s" * 1001, "the" * 500]:
         for special in (True, False):
@@ -56,7 +63,7 @@ def test_any_text_encodes_as_the_tokenizers_library_has_it(tokenizer):
 
 
 @pytest.mark.parametrize("stretch", [1, 3, 8, 4096])
-def test_merges_apply_in_the_librarys_order_however_they_overlap(tmp_path, monkeypatch, stretch):
+def test_merges_apply_in_the_librarys_order_however_they_overlap(tmp_path, monkeypatch, each_way_of_merging, stretch):
     monkeypatch.setattr("deltaloom.formats.bpe._STRETCH", stretch)
     rng = random.Random(0)
     made, merges = ["a", "b"], []
@@ -112,7 +119,7 @@ def test_a_lone_surrogate_is_the_callers_mistake(tokenizer):
 
 @needs_shared
 @pytest.mark.parametrize("nfc", [True, False])
-def test_llama_cpps_cases_pass(monkeypatch, nfc):
+def test_llama_cpps_cases_pass(monkeypatch, each_way_of_merging, nfc):
     """llama.cpp lacks the model's NFC step. Without it all cases pass, and with it those that are composed already."""
     if not nfc:
         monkeypatch.setattr(gguf_tokenizer.normalizers, "NFC", lambda: None)
@@ -142,7 +149,7 @@ def test_llama_cpps_cases_pass(monkeypatch, nfc):
         ("qwen2", "q\u0301", ["q", "\u0301"]),
     ],
 )
-def test_each_pre_tokenizer_splits_in_its_own_way(tmp_path, pre, text, pieces):
+def test_each_pre_tokenizer_splits_in_its_own_way(tmp_path, each_way_of_merging, pre, text, pieces):
     extra, merges = ["12", "34", "123", ".a", "Ìģ", "qÌģ"], ["1 2", "3 4", ". a", "Ì ģ", "q Ìģ"]
     tokenizer = llama_tokenizer(tmp_path, extra, merges, pre=pre)
     assert [tokenizer.decode([token]) for token in tokenizer.encode(text)] == pieces
@@ -157,7 +164,22 @@ def test_bos_is_reported_but_never_added(tmp_path, settings, bos):
     assert (tokenizer.bos, tokenizer.encode("ab"), tokenizer.stop_tokens) == (bos, [256], {258})
 
 
-def test_a_merge_that_makes_no_token_is_a_corrupt_file(tmp_path):
+@pytest.mark.parametrize(
+    ("merges", "pieces"),
+    [(["a b", "b c", "a b"], ["ab", "c"]), (["ab", "b c"], ["a", "bc"]), (["xy z", "a b"], ["ab", "c"])],
+    ids=["listed twice", "no pair", "never made"],
+)
+def test_an_odd_merge_changes_nothing(tmp_path, each_way_of_merging, merges, pieces):
+    tokenizer = llama_tokenizer(tmp_path, ["ab", "bc"], merges)
+    assert [tokenizer.decode([token]) for token in tokenizer.encode("abc")] == pieces
+
+
+def test_a_byte_with_no_token_is_dropped_before_the_merges(tmp_path, each_way_of_merging):
+    tokens = [*(letter.replace("x", "unused") for letter in LETTERS), "ab", "<s>", "</s>"]
+    assert llama_tokenizer(tmp_path, ["ab"], ["a b"], tokens=tokens).encode("x\naxb")[1:] == [256]
+
+
+def test_a_merge_that_makes_no_token_is_a_corrupt_file(tmp_path, each_way_of_merging):
     with pytest.raises(ModelError, match="not a token"):
         llama_tokenizer(tmp_path, ["ab"], ["b a"]).encode("ba")
 

@@ -1,17 +1,22 @@
 """Byte-level BPE that is ready in milliseconds.
 
 `tokenizers` finds added tokens, normalises, and splits the text into words. The merges are applied here, from compact
-arrays, because compiling Qwen's into that library takes over a second and 190 MB on every start.
+arrays, because compiling Qwen's into that library takes over a second and 190 MB on every start. A long
+text's are left to `merges.py`, whose table is built when the first such text comes.
 """
 
 import heapq
-from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise
 from pathlib import Path
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from deltaloom.errors import ModelError
+from deltaloom.formats.merges import MergeTable
 from deltaloom.formats.strings import StringArray, StringIndex
 
 # Tokens are spelled with one visible character for each byte.
@@ -24,6 +29,11 @@ _CACHED_WORDS = 1 << 13  # About 2 MB. A long prompt holds a few thousand distin
 _LONGEST_CACHED_WORD = 64
 _STRETCH = 1 << 12
 _CACHED_PAIRS = 1 << 13  # For text whose words seldom repeat, such as Chinese, and for long runs of one character.
+_LONG_TEXT = 1 << 16  # Bytes. From here on, merging word by word can take longer than building the table.
+_BLOCK = 1 << 17  # Bytes whose words are merged together, in up to 10 MB.
+_LONGEST_TABLE_WORD = 256  # Each byte of a block's longest word may cost a round.
+
+Word = bytes | int  # Text, or the splitter's code for an added token.
 
 
 class BytePairs:
@@ -45,6 +55,7 @@ class BytePairs:
         whole_words: bool,
     ) -> None:
         self._source = source
+        self._merges = merges
         self._tokens, self._added, self._padding, self._whole_words = tokens, added, padding, whole_words
         self._ids, self._rank = StringIndex(tokens), lru_cache(_CACHED_PAIRS)(StringIndex(merges).find)
         # A byte with no token is dropped, as `tokenizers` does.
@@ -56,16 +67,15 @@ class BytePairs:
         self.control_tokens = {token.content: index for index, token in added.items() if token.special}
 
     def encode(self, text: str, *, special: bool) -> list[int]:
+        encoding = self._splitter.encode(text, encode_special_tokens=not special)
+        codes = np.from_dlpack(encoding.ids_dlpack).view(np.int64)
+        table = self._table if len(codes) >= _LONG_TEXT else None
         ids: list[int] = []
-        word = bytearray()
-        for code in self._splitter.encode(text, encode_special_tokens=not special).ids:
-            if code in self._added_ids:
-                ids.append(self._added_ids[code])
-                continue
-            word.append(code % 256)
-            if code >= 256:
-                ids += (self._cached_word_ids if len(word) <= _LONGEST_CACHED_WORD else self._word_ids)(bytes(word))
-                word.clear()
+        for words in _words_in_blocks(codes):
+            distinct = dict.fromkeys(words)
+            known = self._merged_together(table, distinct) if table else {}
+            known |= {word: self._any_word_ids(word) for word in distinct if word not in known}
+            ids += chain.from_iterable(map(known.__getitem__, words))
         return ids
 
     def token_bytes(self, token: int) -> bytes:
@@ -78,12 +88,32 @@ class BytePairs:
         except KeyError:  # A token that is not spelled in the alphabet stands for itself.
             return self._tokens[token]
 
+    @cached_property
+    def _table(self) -> MergeTable | None:
+        return MergeTable.of([self._ids.find(letter.encode()) for letter in _ALPHABET], self._ids, self._merges)
+
+    def _merged_together(self, table: MergeTable, words: Collection[Word]) -> dict[Word, list[int]]:
+        """Those of the words that the table suits."""
+        texts = sorted((word for word in words if type(word) is bytes and len(word) <= _LONGEST_TABLE_WORD), key=len)
+        return {word: self._whole(word) or ids for word, ids in zip(texts, table.word_ids(texts), strict=True)}
+
+    def _any_word_ids(self, word: Word) -> list[int]:
+        if isinstance(word, int):
+            return [self._added_ids[word]]
+        return (self._cached_word_ids if len(word) <= _LONGEST_CACHED_WORD else self._word_ids)(word)
+
+    def _spelling(self, word: bytes) -> str:
+        return word.decode("latin-1").translate(self._letters)
+
+    def _whole(self, word: bytes) -> list[int]:
+        """The word's own token, if that skips the merges."""
+        token = self._ids.find(spelling.encode()) if self._whole_words and (spelling := self._spelling(word)) else None
+        return [] if token is None else [token]
+
     def _word_ids(self, word: bytes) -> list[int]:
-        spelling = word.decode("latin-1").translate(self._letters)
-        if self._whole_words and spelling and (whole := self._ids.find(spelling.encode())) is not None:
-            return [whole]
-        ids = []
-        for piece in _merged_in_stretches(spelling, self._rank):
+        if ids := self._whole(word):
+            return ids
+        for piece in _merged_in_stretches(self._spelling(word), self._rank):
             if (token := self._ids.find(piece)) is None:
                 raise ModelError(f"{self._source} is corrupt: its merges make {piece!r}, which is not a token")
             ids.append(token)
@@ -104,6 +134,19 @@ def _word_splitter(
     splitter.pre_tokenizer = pipeline.pre_tokenizer
     splitter.add_tokens(list(added))
     return splitter.compile()
+
+
+def _words_in_blocks(codes: NDArray[np.int64]) -> Iterator[list[Word]]:
+    """From the splitter's codes. A block has the words that end in it."""
+    data, start = codes.astype(np.uint8).tobytes(), 0
+    for block in range(0, len(codes), _BLOCK):
+        lasts = block + np.flatnonzero(codes[block : block + _BLOCK] >= 256)
+        edges = [start, *(lasts + 1).tolist()]
+        words: list[Word] = [data[begin:end] for begin, end in pairwise(edges)]
+        for index in np.flatnonzero(codes[lasts] >= 512).tolist():
+            words[index] = int(codes[lasts[index]])
+        start = edges[-1]
+        yield words
 
 
 def _merged_in_stretches(spelling: str, rank_of: Callable[[bytes], int | None]) -> list[bytes]:

@@ -7,12 +7,14 @@ memory that opening a model takes, so NumPy finds and indexes them in place.
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 PREFIX = 8  # A string is its length, as a little-endian u64, and then its UTF-8.
+
+Key = TypeVar("Key", np.int64, np.uint64)
 
 _MIXER = 0x9E3779B97F4A7C15
 
@@ -79,6 +81,34 @@ class StringIndex:
             if self._strings[position] == string and (found is None or position < found):
                 found = position
         return found
+
+    def find_all(self, data: bytes, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.int64]:
+        """`find` for these spans of `data`, with -1 for None. Each starts 8 bytes or more into it."""
+        words, lengths = _words(data), ends - starts
+        unused = (8 * np.maximum(8 - lengths, 0)).astype(np.uint64)  # In a record, the prefix's zeros are there.
+        first, last = (words[at] >> unused << unused for at in (np.minimum(starts, ends - 8), ends - 8))
+        keys, known = (first * _MIXER + last) * _MIXER + lengths.astype(np.uint64), np.asarray(self._keys)
+        places = search(known, keys)
+        found = np.asarray(self._positions)[places].astype(np.int64)
+        our_words, our_ends = _words(self._strings.data), self._strings.bounds[found + 1]
+        sure = (our_ends - self._strings.bounds[found] - PREFIX == lengths) & (our_words[our_ends - 8] == last)
+        sure &= (known[places] == keys) & (known.take(places + 1, mode="clip") != keys)
+        longer, back = np.flatnonzero(sure), 8
+        while len(longer := longer[lengths[longer] > back]):
+            back += 8
+            steps = np.minimum(lengths[longer], back)
+            sure[longer] &= words[ends[longer] - steps] == our_words[our_ends[longer] - steps]
+        for span in np.flatnonzero(~sure):
+            position = self.find(data[starts[span] : ends[span]])
+            found[span] = -1 if position is None else position
+        return found
+
+
+def search(ordered: NDArray[Key], keys: NDArray[Key]) -> NDArray[np.intp]:
+    """Where each key first is in `ordered`, or some other place in it. Sorting the keys saves more than it costs."""
+    order, places = np.argsort(keys), np.empty(len(keys), np.intp)
+    places[order] = np.searchsorted(ordered[:-1], keys[order])
+    return places
 
 
 def _words(data: bytes | bytearray) -> NDArray[np.uint64]:

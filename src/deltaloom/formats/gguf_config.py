@@ -48,7 +48,8 @@ def read_architecture(metadata: Fields) -> Architecture:
     return find_architecture(metadata, "general.architecture", {known.name: known for known in ARCHITECTURES})
 
 
-def read_spec(gguf: Gguf, architecture: Architecture) -> ModelSpec:
+def read_config(gguf: Gguf, architecture: Architecture) -> tuple[ModelSpec, Tensor]:
+    """The spec, and the rope frequencies."""
     metadata, at = gguf.metadata, architecture.name
     for key, supported in _SUPPORTED.items():
         metadata.require(f"{at}.{key}", *supported)
@@ -81,25 +82,7 @@ def read_spec(gguf: Gguf, architecture: Architecture) -> ModelSpec:
     if yarn := _yarn(metadata, at):
         spec = yarn.stretch(spec)
     check_spec(spec, metadata)
-    return spec
-
-
-def read_rope_frequencies(gguf: Gguf, spec: ModelSpec) -> Tensor:
-    metadata, at = gguf.metadata, f"{spec.architecture}.rope"
-    frequencies = rope.frequencies(metadata.positive(f"{at}.freq_base", 10000.0), spec.attention.rotary_dim)
-    if yarn := _yarn(metadata, spec.architecture):
-        frequencies = yarn.scaled(frequencies)
-    elif metadata.get(f"{at}.scaling.type", str, "linear") == "linear":
-        for key in (f"{at}.scaling.factor", f"{at}.scale_linear"):
-            if metadata.number(key, 0.0):  # Zero means no scaling.
-                frequencies /= metadata.positive(key)
-                break
-    if listed := gguf.tensors.get(ROPE_DIVISORS):
-        divisors = listed.tensor()
-        if divisors.shape != frequencies.shape or not (divisors.array() > 1e-6).all():
-            raise listed.error(f"should hold {len(frequencies)} positive numbers")
-        frequencies /= divisors.array()
-    return Tensor.of("rope_frequencies", frequencies)
+    return spec, _rope_frequencies(gguf, spec, yarn)
 
 
 def read_sampling(metadata: Fields) -> dict[str, float]:
@@ -173,3 +156,21 @@ def _yarn(metadata: Fields, architecture: str) -> rope.Yarn | None:
         low_turns=metadata.positive(f"{at}.yarn_beta_slow", 1),
         theta=rope.yarn_theta(metadata, f"{architecture}.rope.freq_base"),
     )
+
+
+def _rope_frequencies(gguf: Gguf, spec: ModelSpec, yarn: rope.Yarn | None) -> Tensor:
+    metadata, at = gguf.metadata, f"{spec.architecture}.rope"
+    frequencies = rope.frequencies(metadata.positive(f"{at}.freq_base", 10000.0), spec.attention.rotary_dim)
+    if yarn:
+        frequencies = yarn.scaled(frequencies)
+    elif metadata.get(f"{at}.scaling.type", str, "linear") == "linear":
+        for key in (f"{at}.scaling.factor", f"{at}.scale_linear"):
+            if metadata.number(key, 0.0):  # Zero means no scaling.
+                frequencies /= metadata.positive(key)
+                break
+    if listed := gguf.tensors.get(ROPE_DIVISORS):
+        divisors = listed.tensor()
+        if divisors.shape != frequencies.shape or not (divisors.array() > 1e-6).all():
+            raise listed.error(f"should hold {len(frequencies)} positive numbers")
+        frequencies /= divisors.array()
+    return Tensor.of("rope_frequencies", frequencies)

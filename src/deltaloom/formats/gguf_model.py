@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deltaloom.formats.architectures import Architecture
 from deltaloom.formats.canonical import plus_one, read_scope, read_trunk
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf_config import ROPE_DIVISORS, read_architecture, read_rope_frequencies, read_spec
+from deltaloom.formats.gguf_config import ROPE_DIVISORS, read_architecture, read_config
 from deltaloom.formats.gguf_parts import Gguf
 from deltaloom.formats.mtp import Head, Network, with_optional_head
 from deltaloom.formats.spec import AttentionSpec, ModelSpec
@@ -28,15 +28,15 @@ def read_network(gguf: Gguf) -> Network:
     headed = f"{architecture.name}.nextn_predict_layers" in metadata
     if headed and not any(name.startswith("blk.0.") for name in gguf.tensors):
         raise metadata.error("it holds only a multi-token prediction block. Give the main file, and this as --mtp.")
-    spec = read_spec(gguf, architecture)
-    tensors = _trunk(gguf, architecture, spec) | {"rope_frequencies": read_rope_frequencies(gguf, spec)}
+    spec, rope_frequencies = read_config(gguf, architecture)
+    tensors = _trunk(gguf, architecture, spec) | {"rope_frequencies": rope_frequencies}
     return with_optional_head((spec, tensors), lambda: _head(gguf, architecture, spec), metadata.source)
 
 
 def read_sidecar(gguf: Gguf, trunk: ModelSpec) -> Head:
     """The MTP head in a file of its own. That file's copies of the embedding and the output head are left unread."""
     architecture = read_architecture(gguf.metadata)
-    spec = read_spec(gguf, architecture)
+    spec, _ = read_config(gguf, architecture)
     spec = replace(spec, attention=replace(spec.attention, rope_gain=trunk.attention.rope_gain))  # It shares the rope.
     for field in "architecture", "hidden", "intermediate", "vocab", "attention", "moe", "layers":
         theirs, ours = (len(each.layers) if field == "layers" else getattr(each, field) for each in (spec, trunk))

@@ -95,7 +95,7 @@ def read_config(config: Fields) -> Config:
     if yarn := _yarn(rope_settings):
         spec = yarn.stretch(spec)
     check_spec(spec, config)
-    return Config(architecture, spec, _rope_frequencies(rope_settings, spec), text, fp8_block)
+    return Config(architecture, spec, _rope_frequencies(rope_settings, spec, yarn), text, fp8_block)
 
 
 def read_sampling(generation: Fields) -> dict[str, float]:
@@ -187,10 +187,10 @@ def _yarn(settings: Fields) -> rope.Yarn | None:
     )
 
 
-def _rope_frequencies(settings: Fields, spec: ModelSpec) -> Tensor:
+def _rope_frequencies(settings: Fields, spec: ModelSpec, yarn: rope.Yarn | None) -> Tensor:
     frequencies = rope.frequencies(settings.positive("rope_theta", 10000.0), spec.attention.rotary_dim)
     scaling = _rope_type(settings)
-    if yarn := _yarn(settings):
+    if yarn:
         frequencies = yarn.scaled(frequencies)
     elif scaling == "linear":
         frequencies /= settings.positive("factor")

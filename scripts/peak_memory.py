@@ -8,7 +8,6 @@ python scripts/peak_memory.py MODEL --slots 4 --context 1024
 
 import json
 import random
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from contextlib import ExitStack
 import httpx2
 import typer
 
-from deltaloom.bench.served import serve
+from deltaloom.bench.served import OurServer, serve
 from deltaloom.cli.arguments import Model, with_option_groups
 from deltaloom.engine.budget import body_bytes, text_bytes
 from deltaloom.options import EngineOptions
@@ -26,11 +25,9 @@ ANSWER_TOKENS = 16
 WORDS = "fox", "key", "bell", "cave", "red", "river", "once", "story"
 
 
-def metric(http: httpx2.Client, name: str) -> float:
-    return float(re.findall(rf"^deltaloom_{name} (\S+)", http.get("/metrics").text, re.M)[0])
-
-
-def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: int, turns: int) -> None:
+def fill(
+    server: OurServer, http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: int, turns: int
+) -> None:
     def completion(seed: int) -> dict[str, object]:
         prompt = random.Random(seed).choices(range(vocab), k=max(context - ANSWER_TOKENS, 1))
         return {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "repetition_penalty": 1.1}
@@ -70,7 +67,7 @@ def fill(http: httpx2.Client, vocab: int, context: int, slots: int, snapshots: i
             body = completion(seed) | {"stream": True, "n": 4}
             if waiting.enter_context(http.stream("POST", "/v1/completions", json=body)).status_code == 429:
                 break
-    while metric(http, "queue_bytes"):  # They are cancelled once the step ends, which may take a large model seconds.
+    while server.metric("queue_bytes"):  # They are cancelled once the step ends, which may take a large model seconds.
         time.sleep(0.05)
     largest = "1" * (text_bytes(context) - 1000), "fox " * (body_bytes(context) // 4 - 100) + "🦊"
     assert {chat(text) for text in (*largest, [{"text": "fox " * (1 + context // 4000)}] * 8000)} == {400}
@@ -86,8 +83,8 @@ def main(model: Model, turns: int = 0, *, engine: EngineOptions) -> None:
         serve(model, engine | sizes) as server,
         httpx2.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=None, limits=limits, trust_env=False) as http,
     ):
-        fill(http, fitted.plan.sizes["vocab"], **sizes, turns=turns)
-        announced = metric(http, "memory_announced_bytes")
+        fill(server, http, fitted.plan.sizes["vocab"], **sizes, turns=turns)
+        announced = server.metric("memory_announced_bytes")
         peak = server.child.peak_memory()
     print(json.dumps({"announced_bytes": int(announced), "peak_bytes": peak, "share": peak / announced}))
 

@@ -1,5 +1,8 @@
 """A Qwen3.5 stand-in in Q4_K_M, of random valid blocks. It takes seconds to write, and costs an engine what the real
-model does. It has the demo's tokenizer and no MTP head."""
+model does. It has no MTP head.
+
+python scripts/random_gguf.py SIZE OUT.gguf --tokenizer OTHER.gguf
+"""
 
 import json
 import tempfile
@@ -7,6 +10,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import typer
 
 from deltaloom.formats.architectures import ARCHITECTURES
 from deltaloom.formats.bare_config import read_bare_config
@@ -16,7 +20,9 @@ from deltaloom.formats.tensor import Tensor
 
 # Layers, hidden size, intermediate size, attention heads, KV heads, GDN value heads, vocabulary.
 SIZES = {
+    "9B": (32, 4096, 12288, 16, 4, 32, 248_320),
     "4B": (32, 2560, 9216, 16, 4, 32, 248_320),
+    "2B": (24, 2048, 6144, 8, 2, 16, 248_320),
     "0.8B": (24, 1024, 3584, 8, 2, 16, 248_320),
     "toy": (4, 256, 512, 2, 1, 16, 1024),
 }
@@ -44,7 +50,7 @@ def text_config(size: str) -> dict:
         "linear_num_value_heads": value_heads,
         "max_position_embeddings": 262_144,
         "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": size != "9B",
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
     }
 
@@ -61,16 +67,18 @@ def random_data(name: str, tensor: Tensor, random: np.random.Generator) -> np.nd
     return blocks.reshape(tensor.rows, -1)
 
 
-def write_standin(size: str, path: Path) -> None:
+def write_standin(size: str, path: Path, tokenizer: Path | None = None) -> None:
+    """It has the demo's tokenizer, or that of another GGUF file. llama.cpp needs one with the whole vocabulary."""
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(text_config(size)))
         spec, tensors = read_bare_config(config, "q4")
     writer = gguf.GGUFWriter(path, "qwen35")
-    for key, field in gguf.GGUFReader(locate("demo")[1]).fields.items():
+    for key, field in gguf.GGUFReader(tokenizer or locate("demo")[1]).fields.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     writer.add_rope_freq_base(1e7)
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
     counts = {
         "vocab_size": spec.vocab,
         "block_count": len(spec.layers),
@@ -80,6 +88,7 @@ def write_standin(size: str, path: Path) -> None:
         "attention.head_count": spec.attention.heads,
         "attention.head_count_kv": spec.attention.kv_heads,
         "attention.key_length": spec.attention.head_dim,
+        "attention.value_length": spec.attention.head_dim,
         "rope.dimension_count": spec.attention.rotary_dim,
         "ssm.conv_kernel": spec.gdn.conv_taps,
         "ssm.state_size": spec.gdn.key_dim,
@@ -103,3 +112,7 @@ def write_standin(size: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+if __name__ == "__main__":
+    typer.run(write_standin)

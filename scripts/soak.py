@@ -18,7 +18,6 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection
 from typing import Any
 
 import httpx2
@@ -138,18 +137,6 @@ async def crowd(port: int, cases: list[Case], clients: int, seconds: float, seed
     return outcomes
 
 
-def get(port: int, path: str) -> str:
-    connection = HTTPConnection("127.0.0.1", port)
-    connection.request("GET", path)
-    response = connection.getresponse()
-    assert response.status == 200, f"{path} answered {response.status}"
-    return response.read().decode()
-
-
-def metric(port: int, name: str) -> float:
-    return float(re.findall(rf"^deltaloom_{name} (\S+)", get(port, "/metrics"), re.M)[0])
-
-
 def run_crowd(*arguments: Any) -> Counter[str]:
     return asyncio.run(crowd(*arguments))
 
@@ -165,13 +152,13 @@ def main(
         running = pool.submit(run_crowd, server.port, cases, clients, seconds, seed)
         while not running.done():
             start = time.perf_counter()
-            get(server.port, "/health")
+            server.get("/health")
             waits.append(time.perf_counter() - start)
             time.sleep(0.05)
         outcomes, peak = running.result(), server.child.peak_memory()
         time.sleep(1)  # For the last who left.
-        announced, held = metric(server.port, "memory_announced_bytes"), metric(server.port, "queue_bytes")
-        cached = metric(server.port, "cached_tokens_total") / metric(server.port, "prompt_tokens_total")
+        announced, held = server.metric("memory_announced_bytes"), server.metric("queue_bytes")
+        cached = server.metric("cached_tokens_total") / server.metric("prompt_tokens_total")
     waits.sort()
     checks = {
         "answers": outcomes["equal"] > 0 and outcomes.keys() <= {"equal", "left", "refused"},

@@ -15,7 +15,12 @@ if "--version" in sys.argv:
     print("version: 1 (fake)", file=sys.stderr)
     sys.exit()
 """
-BENCH = 'print(json.dumps([{"avg_ts": 1.0}, {"avg_ts": 50.0}]))'
+BENCH = """
+prompts, answer = (sys.argv[sys.argv.index(flag) + 1] for flag in ("-p", "-n"))
+tests = zip([*prompts.split(","), answer], ([1], [1, 50, 51], [20]))
+print(json.dumps([{"samples_ts": rates} for length, rates in tests if int(length)]))
+"""
+BATCHED_BENCH = 'print(json.dumps({"speed_pp": 40, "speed_tg": 10}))'
 SERVER = """
 from http.server import BaseHTTPRequestHandler
 from socketserver import TCPServer
@@ -65,7 +70,7 @@ class FakePeer:
 
 
 def fake_peer(folder: Path, bench: str = BENCH, server: str = SERVER) -> FakePeer:
-    for name, body in ("llama-bench", bench), ("llama-server", server):
-        (folder / name).write_text(f"#!{sys.executable} -S\n{OPENING}\n{body}\n")
-        (folder / name).chmod(0o755)
+    for name, body in {"bench": bench, "batched-bench": BATCHED_BENCH, "server": server, "completion": ""}.items():
+        (program := folder / f"llama-{name}").write_text(f"#!{sys.executable} -S\n{OPENING}\n{body}\n")
+        program.chmod(0o755)
     return FakePeer(folder)

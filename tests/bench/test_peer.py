@@ -11,15 +11,15 @@ MODEL = Path("model.gguf")
 HELLO = Question("Hello", chat=True)
 
 
-def test_a_speed_is_that_of_the_last_test_with_our_threads_and_flash_attention(tmp_path):
+def test_a_speed_is_the_median_after_a_short_warm_up_with_our_threads_and_flash_attention(tmp_path):
     fake = fake_peer(tmp_path)
-    assert Peer(tmp_path, MODEL, 3).prefill_rate(512, warm_up=64) == 50
-    assert "-m model.gguf -t 3 -fa on -dev none -p 64,512 -n 0" in fake.calls()[-1]
+    assert Peer(tmp_path, MODEL, 3).rates(512, 64, repeats=3) == [50, 20]
+    assert "-m model.gguf -t 3 -fa on -dev none -p 16,512 -n 64 -r 3 --no-warmup" in fake.calls()[-1]
 
 
 def test_the_peer_quantises_its_kv_when_we_do(tmp_path):
     fake = fake_peer(tmp_path)
-    Peer(tmp_path, MODEL, 1, "q8").decode_rate(64)
+    Peer(tmp_path, MODEL, 1, "q8").rates(0, 64)
     assert "-ctk q8_0 -ctv q8_0" in fake.calls()[-1]
 
 
@@ -37,7 +37,7 @@ def test_the_server_is_asked_once_it_is_ready_and_then_stopped(tmp_path):
 def test_a_failure_of_llama_bench_is_told_in_its_own_words(tmp_path, body, message):
     fake_peer(tmp_path, bench=body)
     with pytest.raises(ChildError, match=message):
-        Peer(tmp_path, MODEL, 1).decode_rate(64)
+        Peer(tmp_path, MODEL, 1).rates(0, 64)
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,43 @@ def test_each_round_of_a_speed_has_a_figure_of_the_peer_beside_it(tmp_path):
     fake = fake_peer(tmp_path)
     report = run_workloads(rig(tmp_path), ["prefill", "decode", "long"], 2, print)
     speeds = [figure for figures in report.workloads.values() for figure in figures if figure.unit == "tokens/s"]
-    assert [[each.peer for each in figure.rounds] for figure in speeds] == [[50, 50]] * 4
-    assert "-n 2 -d 100" in fake.calls()[-1]
+    assert [[each.peer for each in figure.rounds] for figure in speeds] == [[50, 50], [20, 20], [40, 40], [10, 10]]
+    assert "-npp 100 -ntg 2" in fake.calls()[-1]
     assert report.peer_build == "1 (fake)"
+
+
+def test_a_size_sets_the_prompt_of_both_engines_and_a_short_one_is_repeated(tmp_path):
+    fake = fake_peer(tmp_path)
+    report = run_workloads(rig(tmp_path), ["prefill:7", "single:9", "long:11"], 1, print)
+    assert [(figure.name, figure.peer) for each in report.workloads.values() for figure in each if figure.peer] == [
+        ("prefill of 7 tokens", 50),
+        *[("prefill of 9 tokens", 50), ("decode of 2 tokens", 20)],
+        *[("prefill of 11 tokens", 40), ("decode of 2 tokens after it", 10)],
+    ]
+    for call, flags in zip(fake.calls()[1:], ["16,7 -n 0 -r 2", "16,9 -n 2 -r 1", "-npp 11 -ntg 2"], strict=True):
+        assert flags in call
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("decode:3", "decode takes no size; prefill, single"),
+        ("prefill:0", "a number of tokens from 1"),
+        ("long:many", "not 'many'"),
+        ("default-streams:257", "streams from 1 to 256"),
+        ("long:10000000", "needs a context of 10000003"),
+    ],
+)
+def test_a_size_that_cannot_be_used_is_refused(name, message):
+    with pytest.raises(OptionError, match=message):
+        run_workloads(rig(), [name], 1, pytest.fail)
+
+
+def test_the_whole_command_is_timed_against_the_peers_on_one_turn_of_a_chat(tmp_path):
+    fake = fake_peer(tmp_path)
+    (seconds,) = run_workloads(rig(tmp_path), ["run"], 1, print).workloads["run"]
+    assert seconds.ratio == pytest.approx(seconds.peer / seconds.ours)
+    assert "--single-turn -c 8192 -n 2 --temp 0 --ignore-eos -p Tell me" in fake.calls()[-1]
 
 
 def test_decode_is_shown_as_a_share_of_the_bandwidth():

@@ -34,17 +34,20 @@ def as_flags(options: EngineOptions) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, values in given.items() for value in values]
 
 
-def launch_run(model: Path, options: EngineOptions, question: Question) -> Launch:
-    """Times `deltaloom run`, as a user would start it."""
-    flags = [
-        *as_flags(options),
+def run_command(model: Path, options: EngineOptions, question: Question, new_tokens: int, *flags: str) -> list[object]:
+    """`deltaloom run`, as a user would start it, for exactly that many greedy tokens."""
+    answer = [
         "--no-think" if question.chat else "--raw",
-        "--max-tokens=1",
+        f"--max-tokens={new_tokens}",
         "--temperature=0",
-        "--json",
+        "--ignore-eos",
     ]
+    return [sys.executable, "-m", "deltaloom", "run", *as_flags(options), *answer, *flags, "--", model, question.text]
+
+
+def launch_run(model: Path, options: EngineOptions, question: Question) -> Launch:
     start = perf_counter()
-    with spawn("deltaloom run", [sys.executable, "-m", "deltaloom", "run", *flags, "--", model, question.text]) as run:
+    with spawn("deltaloom run", run_command(model, options, question, 1, "--json")) as run:
         line = run.output.readline()
         seconds, peak_bytes = perf_counter() - start, run.peak_memory()
         if not line:

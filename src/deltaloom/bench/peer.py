@@ -3,12 +3,13 @@
 import json
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from statistics import median
 from time import perf_counter, sleep
 from typing import Any
 
@@ -21,6 +22,7 @@ from deltaloom.options import Kv
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.005  # Finer polling would take more time from the loading server than it saves.
 READY_SECONDS = 600
+WARM_UP = 16  # Tokens, as in llama-batched-bench. llama-bench's own warm-up would be the whole prompt.
 
 _GREEDY = {"temperature": 0, "ignore_eos": True}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -57,8 +59,9 @@ class Server:
             raise self.child.failure(f"gave no answer to {path}: {error}") from None
         raise self.child.failure(f"answered {path} with status {status}: {answer[:200]}")
 
-    def complete(self, prompt: list[int], new_tokens: int) -> Completion:
-        answer = self.post("/completion", {"prompt": prompt, "n_predict": new_tokens, **_GREEDY})
+    def complete(self, prompt: list[int], new_tokens: int, **sampling: float) -> Completion:
+        """Greedy, unless `sampling` says otherwise."""
+        answer = self.post("/completion", {"prompt": prompt, "n_predict": new_tokens, **_GREEDY, **sampling})
         timings = answer["timings"]
         return Completion(answer["tokens_predicted"], timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
 
@@ -66,6 +69,12 @@ class Server:
         body = {"messages": messages, "max_tokens": new_tokens, **_GREEDY, **_NO_THINKING}
         answer = self.post("/v1/chat/completions", body)
         return Turn(answer["choices"][0]["message"], answer["timings"]["prompt_n"])
+
+    def get(self, path: str) -> str:
+        status, answer = self._request("GET", path, None, timeout=None)
+        if status != HTTPStatus.OK:
+            raise self.child.failure(f"answered {path} with status {status}: {answer[:200]}")
+        return answer
 
     def wait_until_ready(self) -> None:
         deadline = perf_counter() + READY_SECONDS
@@ -90,7 +99,8 @@ class Peer:
     """The programs in `folder`, on the CPU alone, with flash attention on and KV like ours, else at their defaults."""
 
     def __init__(self, folder: Path, model: Path, threads: int, kv: Kv = "f16", sidecar: Path | None = None) -> None:
-        self._bench, self._server = _find(folder, "llama-bench"), _find(folder, "llama-server")
+        _find(folder, "llama-bench")  # Most workloads need it, so its lack is told before any of them starts.
+        self._folder, self._server = folder, _find(folder, "llama-server")
         self._flags = ["-m", model, "-t", threads, "-fa", "on", "-dev", "none"]
         self._mtp_flags = ["--spec-type", "draft-mtp", *(["--spec-draft-model", sidecar] if sidecar else [])]
         if kv == "q8":
@@ -104,13 +114,15 @@ class Peer:
             line.removeprefix("version: ") for line in lines if line.startswith(("version", "built"))
         )
 
-    def prefill_rate(self, tokens: int, warm_up: int) -> float:
-        """Tokens a second. llama-bench's own warm-up would be the whole prompt, however long."""
-        return self._rate("-p", f"{warm_up},{tokens}", "-n", 0, "--no-warmup")
+    def rates(self, prompt: int, answer: int, repeats: int = 1) -> list[float]:
+        """Median tokens a second in a prompt, and in an answer from an empty context. A length of 0 is left out."""
+        tests = ["-p", f"{WARM_UP},{prompt}", "-n", answer, "-r", repeats, "--no-warmup", "-o", "json"]
+        return self._rates("llama-bench", tests, lambda report: [median(test["samples_ts"]) for test in report[1:]])
 
-    def decode_rate(self, tokens: int, depth: int = 0) -> float:
-        """Tokens a second, after a prompt of `depth` tokens."""
-        return self._rate("-p", 0, "-n", tokens, "-d", depth)
+    def rates_in_one_pass(self, prompt: int, answer: int) -> list[float]:
+        """Tokens a second in a prompt, and in the answer after it. llama-bench would compute the prompt for each."""
+        tests = ["-c", prompt + answer, "-npp", prompt, "-ntg", answer, "-npl", 1, "--output-format", "jsonl"]
+        return self._rates("llama-batched-bench", tests, lambda report: [report["speed_pp"], report["speed_tg"]])
 
     @contextmanager
     def serve(self, context: int, slots: int | None = None, draft_depth: int = 0) -> Iterator[Server]:
@@ -122,6 +134,12 @@ class Peer:
             server = Server(child, port)
             server.wait_until_ready()
             yield server
+
+    def run_command(self, context: int, question: Question, new_tokens: int) -> list[object]:
+        """The peer of `deltaloom run`. llama-cli would do the same, after starting a server within itself."""
+        turns = ["--jinja", "--single-turn"] if question.chat else ["--no-conversation"]
+        answer = ["-c", context, "-n", new_tokens, "--temp", 0, "--ignore-eos", "-p", question.text]
+        return [_find(self._folder, "llama-completion"), *self._flags, *turns, *answer]
 
     def launch(self, context: int, question: Question) -> Launch:
         body: dict[str, Any] = {"max_tokens": 1, "temperature": 0}
@@ -135,15 +153,13 @@ class Peer:
             answer = server.post("/v1/chat/completions" if question.chat else "/v1/completions", body)
             return Launch(perf_counter() - start, server.child.peak_memory(), answer["usage"]["prompt_tokens"])
 
-    def _rate(self, *tests: object) -> float:
-        """The rate in the last of llama-bench's tests."""
-        with spawn("llama-bench", [self._bench, *self._flags, *tests, "-r", 1, "-o", "json"]) as child:
-            output = child.output.read()
-            if child.process.wait():
-                raise child.failure("failed")
+    def _rates(self, program: str, tests: list[object], read: Callable[[Any], list[float]]) -> list[float]:
+        """`read` finds them in the JSON that the program prints."""
+        with spawn(program, [_find(self._folder, program), *self._flags, *tests]) as child:
+            printed = child.finish()
             with suppress(ValueError, LookupError, TypeError):
-                if (rate := float(json.loads(output)[-1]["avg_ts"])) > 0:
-                    return rate
+                if min(rates := read(json.loads(printed))) > 0:
+                    return rates
             raise child.failure("printed no speed")
 
 

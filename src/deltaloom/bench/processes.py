@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
+from time import perf_counter
 from typing import IO
 
 from deltaloom.errors import DeltaloomError
@@ -47,6 +48,13 @@ class Child:
         exited = "" if status is None else f" (exit status {status})"
         return ChildError("\n  ".join([f"{self.name} {what}{exited}", *lines]))
 
+    def finish(self) -> bytes:
+        """All that it prints, once it has ended well."""
+        printed = self.output.read()
+        if self.process.wait():
+            raise self.failure("failed")
+        return printed
+
     def peak_memory(self) -> int | None:
         """The most bytes that have been resident. Only Linux tells, and only while the process lives.
 
@@ -78,6 +86,13 @@ def spawn(
             finally:
                 process.kill()
                 process.wait()
+
+
+def seconds_to_exit(name: str, command: Sequence[object]) -> float:
+    start = perf_counter()
+    with spawn(name, command) as child:
+        child.finish()
+        return perf_counter() - start
 
 
 @contextmanager

@@ -58,6 +58,10 @@ class Rig:
         """The user's options, with this context and these slots where they set none, and with drafting off."""
         return {"slots": slots, "context": context, **self._given, "threads": self.threads, "draft": "off"}
 
+    def as_given(self) -> EngineOptions:
+        """The user's options alone. By default the engine drafts, and takes the context and the slots that fit."""
+        return {**self._given, "draft": self._draft, "drafter": self.drafter}
+
     def load(self, context: int, slots: int = 1, cache_dir: str | None = None, drafter: Drafter | None = None) -> LLM:
         """With a `drafter`, it drafts as deep as the user's options say."""
         options: EngineOptions = {**self.options(context, slots), **self._drafts(drafter), "cache_dir": cache_dir}
@@ -66,6 +70,9 @@ class Rig:
     def serve(self, context: int, slots: int = 1, drafter: Drafter | None = None) -> Serving:
         """`load`, in a `deltaloom serve` process."""
         return serve(self.path, self.options(context, slots) | self._drafts(drafter))
+
+    def serve_as_given(self) -> Serving:
+        return serve(self.path, self.as_given())
 
     def fresh_tokens(self, count: int) -> list[int]:
         return self.random.choices(range(self.checkpoint.spec.vocab), k=count)

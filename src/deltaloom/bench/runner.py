@@ -12,7 +12,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from deltaloom.bench.figures import Figure, summarize
 from deltaloom.bench.rig import Rig
-from deltaloom.bench.workloads import WORKLOADS
+from deltaloom.bench.workloads import Workload, find_workload
 from deltaloom.errors import OptionError
 
 
@@ -29,31 +29,29 @@ class Report:
 
 def run_workloads(rig: Rig, names: Sequence[str], rounds: int, tell: Callable[[str], object]) -> Report:
     """`tell` gets a line before each round. No workload starts unless all of them can run, or lack only a head."""
-    for name in names:
-        _check(rig, name)
-    headless = [name for name in names if rig.drafter in WORKLOADS[name].mtp_with and not rig.checkpoint.spec.mtp]
+    chosen = {name: find_workload(name) for name in names}
+    for name, workload in chosen.items():
+        _check(rig, name, workload)
+    headless = [name for name in names if rig.drafter in chosen[name].mtp_with and not rig.checkpoint.spec.mtp]
     skipped = dict.fromkeys(headless, f"{rig.name} has no MTP head")
-    figures = {name: _run(rig, name, rounds, tell) for name in dict.fromkeys(names) if name not in skipped}
+    figures = {name: _run(rig, name, chosen[name], rounds, tell) for name in chosen if name not in skipped}
     peer_build = rig.peer.build if rig.peer else None
     return Report(rig.name, version("deltaloom"), _cpu_name(), rig.threads, peer_build, figures, skipped)
 
 
-def _check(rig: Rig, name: str) -> None:
-    if name not in WORKLOADS:
-        raise OptionError(f"there is no workload {name!r}; the workloads are {', '.join(WORKLOADS)}")
-    needed, most = WORKLOADS[name].context, rig.checkpoint.spec.max_context
+def _check(rig: Rig, name: str, workload: Workload) -> None:
+    needed, most = workload.context, rig.checkpoint.spec.max_context
     if needed > most:
         raise OptionError(f"{name} needs a context of {needed}, but {rig.name} has {most}; choose another --workload")
     if needed > rig.longest:
         raise OptionError(f"{name} needs a context of {needed}; raise --context, or choose another --workload")
-    if (slots := WORKLOADS[name].slots) > (rig.slots or slots):
+    if (slots := workload.slots) > (rig.slots or slots):
         raise OptionError(f"{name} needs {slots} slots; raise --slots, or choose another --workload")
-    if WORKLOADS[name].chat and not rig.has_template:
+    if workload.chat and not rig.has_template:
         raise OptionError(f"{name} needs a chat template, and {rig.name} has none; choose another --workload")
 
 
-def _run(rig: Rig, name: str, rounds: int, tell: Callable[[str], object]) -> list[Figure]:
-    workload = WORKLOADS[name]
+def _run(rig: Rig, name: str, workload: Workload, rounds: int, tell: Callable[[str], object]) -> list[Figure]:
     count = 1 if workload.steady else rounds
     readings = []
     with closing(workload.rounds(rig)) as each_round:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,12 +16,12 @@ from deltaloom.options import EngineOptions
 
 
 class OurServer(Server):
-    def complete(self, prompt: list[int], new_tokens: int) -> Completion:
+    def complete(self, prompt: list[int], new_tokens: int, **sampling: float) -> Completion:
         """Streamed, which costs the server most, and each event is read as a client would."""
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         try:
             with closing(HTTPConnection(HOST, self.port)) as connection:
-                data = json.dumps(body | {"stream_options": {"include_usage": True}})
+                data = json.dumps(body | sampling | {"stream_options": {"include_usage": True}})
                 connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
                 *_, last = (json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {"))
             usage, details = last["usage"], last["usage"]["completion_tokens_details"]
@@ -28,9 +29,12 @@ class OurServer(Server):
             raise self.child.failure(f"gave no whole stream: {error!r}") from None
         return Completion(usage["completion_tokens"], details["drafted_tokens"], details["accepted_tokens"])
 
+    def metric(self, name: str) -> float:
+        return float(re.findall(rf"^deltaloom_{name} (\S+)", self.get("/metrics"), re.M)[0])
+
 
 @contextmanager
-def serve(model: Path | str, options: EngineOptions) -> Iterator[Server]:
+def serve(model: Path | str, options: EngineOptions) -> Iterator[OurServer]:
     port = free_port()
     command = [sys.executable, "-m", "deltaloom", "serve", *as_flags(options), f"--port={port}", "--", model]
     keyless = {name: value for name, value in os.environ.items() if name != "DELTALOOM_API_KEY"}

@@ -20,13 +20,16 @@ if TYPE_CHECKING:
 
 QUICK_WORKLOADS = ("prefill", "decode", "start")
 WORKLOAD_HELP = (
-    "prefill, decode and start by default. On request: long (a prompt of 8,192 tokens, and decode after it), memory "
-    "(the peak with that context full), busy (decode beside another busy process), streams (8 at once), conversation, "
-    "cached (a long prompt again, from memory and from disk) and pause (in a stream, as a long prompt arrives). "
-    "Only these draft, each against plain decoding: drafting (with the MTP head, unless --drafter says otherwise), "
-    "editing (a passage repeated with small edits), drafting-streams and drafting-prefill. Through a server: "
-    "http (against the Python API), http-single, http-streams, http-conversation, http-drafting, http-schema (the "
-    "cost of a JSON schema) and http-agent (the wait before a cached turn). Repeatable."
+    "prefill, decode and start by default. On request: single (the first two, with fewer loads), long (a prompt of "
+    "8,192 tokens, and decode after it), memory (the peak with that context full), busy (decode beside another busy "
+    "process), streams (8 at once), conversation, cached (a long prompt again, from memory and from disk) and pause "
+    "(in a stream, as a long prompt arrives). These draft, each against plain decoding: drafting (with the MTP head, "
+    "unless --drafter says otherwise), editing (a passage repeated with small edits), drafting-streams and "
+    "drafting-prefill. Through a server: http (against the Python API), http-single, http-streams, http-conversation, "
+    "http-drafting, http-schema (the cost of a JSON schema), http-agent (the wait before a cached turn), "
+    "http-sampling and http-tokenize. With the engine's defaults, drafting among them: run (the whole command), "
+    "default-streams and default-conversation. prefill:N, single:N and long:N set the prompt's length, and "
+    "default-streams:N the streams. Repeatable."
 )
 ADVANTAGE_NOTE = "Medians. The advantage is the median of each round's ratio, and above 1 where deltaloom does better."
 
@@ -36,7 +39,7 @@ def bench(
     model: Model,
     *,
     against: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also run the llama-bench and llama-server in this folder.")
+        Path | None, typer.Option(metavar="DIR", help="Also run llama.cpp, from the programs in this folder.")
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=WORKLOAD_HELP)] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each workload, after a warm-up.")] = 3,

@@ -3,9 +3,9 @@
 A pool is always entered before the engine that its threads wait for, so that an interrupt stops the engine first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import islice, pairwise
 from statistics import mean
@@ -14,7 +14,7 @@ from typing import Any
 
 from deltaloom.backends.cpu.team import Team
 from deltaloom.bench.figures import RATE, Reading, Rounds
-from deltaloom.bench.peer import Peer, Serving
+from deltaloom.bench.peer import Serving
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.workloads.single import ANSWER, LONG_CONTEXT, LONG_PROMPT, warm_up
 from deltaloom.llm import LLM
@@ -24,22 +24,24 @@ STREAM_PROMPT = 16
 STREAM_ANSWER = 96
 STREAM_CONTEXT = 1024  # The peer gives each stream an equal part of its context.
 
+Prompts = list[list[int]]
 Span = tuple[float, float]
 
 
 def streams(rig: Rig) -> Rounds:
-    def prompts() -> list[list[int]]:
-        return [rig.fresh_tokens(STREAM_PROMPT) for _ in range(STREAMS)]
-
-    with ThreadPoolExecutor(STREAMS) as pool, rig.load(STREAM_CONTEXT, slots=STREAMS) as llm:
-        list(pool.map(partial(_token_times, llm), prompts()))
+    with (
+        ThreadPoolExecutor(STREAMS) as pool,
+        rig.load(STREAM_CONTEXT, slots=STREAMS) as llm,
+        peer_streams(rig, STREAMS) as peer_rate,
+    ):
+        list(pool.map(partial(_token_times, llm), short_prompts(rig, STREAMS)))
         while True:
-            fresh = prompts()
+            fresh = short_prompts(rig, STREAMS)
             with _native_calls() as calls:
                 start = perf_counter()
                 times = [time for stream in pool.map(partial(_token_times, llm), fresh) for time in stream]
                 ours = len(times) / (perf_counter() - start)
-            peer = peer_rate(rig.peer, prompts(), fresh) if rig.peer else None
+            peer = peer_rate(fresh)
             readings = [Reading(f"{STREAMS} streams together", RATE, ours, peer, details={"tokens": len(times)})]
             if calls:  # Only the CPU back end makes any.
                 share = 100 * share_outside(calls, min(times), max(times))
@@ -99,16 +101,29 @@ def _token_times(llm: LLM, prompt: list[int]) -> list[float]:
     return [perf_counter() for piece in pieces for _ in piece.token_ids]
 
 
-def peer_rate(peer: Peer, warm_ups: list[list[int]], prompts: list[list[int]]) -> float:
-    return served_rate(peer.serve(STREAMS * STREAM_CONTEXT, STREAMS), warm_ups, prompts)
+def short_prompts(rig: Rig, count: int) -> Prompts:
+    return [rig.fresh_tokens(STREAM_PROMPT) for _ in range(count)]
 
 
-def served_rate(serving: Serving, warm_ups: list[list[int]], prompts: list[list[int]]) -> float:
-    with ThreadPoolExecutor(STREAMS) as pool, serving as server:
-        list(pool.map(partial(server.complete, new_tokens=2), warm_ups))
+@contextmanager
+def served_streams(rig: Rig, serving: Serving, count: int) -> Iterator[Callable[[Prompts], float]]:
+    """A warm server, as a function that sends it that many prompts at once and gives the total tokens a second."""
+
+    def rate(prompts: Prompts, new_tokens: int = STREAM_ANSWER) -> float:
         start = perf_counter()
-        tokens = sum(each.tokens for each in pool.map(partial(server.complete, new_tokens=STREAM_ANSWER), prompts))
+        tokens = sum(each.tokens for each in pool.map(partial(server.complete, new_tokens=new_tokens), prompts))
         return tokens / (perf_counter() - start)
+
+    with ThreadPoolExecutor(count) as pool, serving as server:
+        rate(short_prompts(rig, count), new_tokens=2)
+        yield rate
+
+
+def peer_streams(rig: Rig, count: int) -> AbstractContextManager[Callable[[Prompts], float | None]]:
+    """`served_streams` for the peer, if there is one, with a slot for each stream."""
+    if not rig.peer:
+        return nullcontext(lambda _: None)
+    return served_streams(rig, rig.peer.serve(count * STREAM_CONTEXT, count), count)
 
 
 def _gaps(times: list[float]) -> list[float]:

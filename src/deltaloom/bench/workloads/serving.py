@@ -1,8 +1,9 @@
 """Requests over HTTP: against the same through `LLM`, and against llama-server."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -11,8 +12,9 @@ from typing import Any
 from deltaloom.bench.figures import RATE, RATIO, Reading, Rounds
 from deltaloom.bench.peer import Server, Serving
 from deltaloom.bench.rig import Rig, greedy
+from deltaloom.bench.varied import varied_text
 from deltaloom.bench.workloads import batching, drafting, reuse
-from deltaloom.bench.workloads.batching import STREAM_ANSWER, STREAM_CONTEXT, STREAM_PROMPT, STREAMS
+from deltaloom.bench.workloads.batching import STREAM_ANSWER, STREAM_CONTEXT, STREAMS, short_prompts
 from deltaloom.bench.workloads.single import ANSWER, PROMPT, WARM_UP
 
 ALONE_CONTEXT = 1024
@@ -21,7 +23,15 @@ AGENT_TOKENS = 30_000
 AGENT_CONTEXT = 32_768
 TOOLS = 20
 RESULT = 300  # Tokens, in each tool result of the history.
+TEXT_BYTES = 1_000_000
+TEXT_CONTEXT = 131_072  # Our server limits the text that it tokenises by its context.
 
+# By llama-server's names, which ours takes too. Nothing is left to the model or to either engine's defaults.
+_UNFILTERED = {"temperature": 0.7, "top_k": 0, "min_p": 0, "repeat_penalty": 1, "presence_penalty": 0}
+_SAMPLERS = {
+    "top-p alone": _UNFILTERED | {"top_p": 0.95},
+    "penalties": _UNFILTERED | {"top_k": 20, "top_p": 0.8, "repeat_penalty": 1.1, "presence_penalty": 1.5},
+}
 _RECORD = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "home": {"enum": ["cave", "river"]}},
@@ -33,7 +43,7 @@ _RECORDS = {"type": "array", "items": _RECORD, "minItems": 50}  # So that the an
 
 def overhead(rig: Rig) -> Rounds:
     def rate(stream: Callable[[list[int]], int], streams: int) -> float:
-        prompts, start = _prompts(rig, streams), perf_counter()
+        prompts, start = short_prompts(rig, streams), perf_counter()
         return sum(pool.map(stream, prompts)) / (perf_counter() - start)
 
     def direct(prompt: list[int]) -> int:
@@ -71,18 +81,49 @@ def alone(rig: Rig) -> Rounds:
         ]
 
 
-def streams(rig: Rig) -> Rounds:
-    while True:
-        warm_ups, prompts = _prompts(rig, STREAMS), _prompts(rig, STREAMS)
-        ours = batching.served_rate(rig.serve(STREAM_CONTEXT, STREAMS), warm_ups, prompts)
-        theirs = batching.peer_rate(rig.peer, warm_ups, prompts) if rig.peer else None
-        yield [Reading(f"{STREAMS} streams together", RATE, ours, theirs)]
+def streams(rig: Rig, number: int = STREAMS, *, as_given: bool = False) -> Rounds:
+    serving = rig.serve_as_given() if as_given else rig.serve(STREAM_CONTEXT, number)
+    with batching.served_streams(rig, serving, number) as ours, batching.peer_streams(rig, number) as theirs:
+        while True:
+            prompts = short_prompts(rig, number)
+            name = f"{number} streams together" if number > 1 else "one stream"
+            yield [Reading(name, RATE, ours(prompts), theirs(prompts))]
 
 
-def conversation(rig: Rig) -> Rounds:
+def conversation(rig: Rig, *, as_given: bool = False) -> Rounds:
     while True:
         script = reuse.Script.fresh(rig)
-        yield reuse.beside_peer(rig, script, *reuse.served_play(rig, rig.serve(reuse.CONVERSATION_CONTEXT), script))
+        serving = rig.serve_as_given() if as_given else rig.serve(reuse.CONVERSATION_CONTEXT)
+        yield reuse.beside_peer(rig, script, *reuse.served_play(rig, serving, script))
+
+
+def sampling(rig: Rig) -> Rounds:
+    def rate(server: Server, prompt: list[int], settings: dict[str, float]) -> float:
+        return ANSWER / _seconds(partial(server.complete, prompt, ANSWER, **settings))
+
+    with _both_servers(rig, ALONE_CONTEXT) as servers:
+        for server in servers:
+            server.complete(rig.fresh_tokens(1), 2, **_SAMPLERS["penalties"])
+        while True:
+            readings = []
+            for name, settings in _SAMPLERS.items():
+                prompt = rig.fresh_tokens(1)
+                ours, *theirs = (rate(server, prompt, settings) for server in servers)
+                readings.append(Reading(f"decode with {name}", RATE, ours, next(iter(theirs), None)))
+            yield readings
+
+
+def tokenize(rig: Rig) -> Rounds:
+    def seconds() -> list[float]:
+        body = {"content": varied_text(rig, TEXT_BYTES)}
+        return [_seconds(partial(server.post, "/tokenize", body)) for server in servers]
+
+    with _both_servers(rig, TEXT_CONTEXT) as servers:
+        seconds()
+        while True:
+            ours, *theirs = seconds()
+            name = f"tokenising {TEXT_BYTES / 1e6:g} MB"
+            yield [Reading(name, "s", ours, next(iter(theirs), None), lower_is_better=True)]
 
 
 def drafts(rig: Rig) -> Rounds:
@@ -150,8 +191,11 @@ def _tool(rig: Rig, name: str) -> dict[str, Any]:
     }
 
 
-def _prompts(rig: Rig, streams: int) -> list[list[int]]:
-    return [rig.fresh_tokens(STREAM_PROMPT) for _ in range(streams)]
+@contextmanager
+def _both_servers(rig: Rig, context: int) -> Iterator[list[Server]]:
+    """Ours, and then the peer's if there is one."""
+    with rig.serve(context) as ours, rig.peer.serve(ALONE_CONTEXT, slots=1) if rig.peer else nullcontext() as theirs:
+        yield [ours, theirs] if theirs else [ours]
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -1,8 +1,10 @@
 """What a new process costs, in time and in memory."""
 
 from deltaloom.bench.figures import Reading, Rounds
-from deltaloom.bench.launch import Launch, Question, launch_run
+from deltaloom.bench.launch import Launch, Question, launch_run, run_command
+from deltaloom.bench.processes import seconds_to_exit
 from deltaloom.bench.rig import WORDS, Rig
+from deltaloom.bench.workloads.single import ANSWER
 
 START_CONTEXT = 8192
 
@@ -14,8 +16,7 @@ def start(rig: Rig) -> Rounds:
     context = min(START_CONTEXT, rig.longest)
 
     def launch_both() -> tuple[Launch, Launch | None]:
-        text = f"Tell me a story about the {rig.random.choice(WORDS)}."
-        return _launch(rig, context, Question(text, chat=bool(rig.checkpoint.chat_template)))
+        return _launch(rig, context, _story(rig))
 
     launch_both()  # Kernels are compiled and the file is in the page cache after this.
     while True:
@@ -28,12 +29,30 @@ def start(rig: Rig) -> Rounds:
         ]
 
 
+def run(rig: Rig) -> Rounds:
+    """The peer gets a small context. By default it would take the model's whole, and spend seconds on clearing it."""
+
+    def seconds(new_tokens: int) -> tuple[float, float | None]:
+        question = _story(rig)
+        ours = seconds_to_exit("deltaloom run", run_command(rig.path, rig.as_given(), question, new_tokens))
+        command = rig.peer and rig.peer.run_command(min(START_CONTEXT, rig.longest), question, new_tokens)
+        return ours, seconds_to_exit("llama-completion", command) if command else None
+
+    seconds(1)
+    while True:
+        yield [Reading(f"the whole command, for {ANSWER} tokens", "s", *seconds(ANSWER), lower_is_better=True)]
+
+
 def memory(rig: Rig) -> Rounds:
     context = min(START_CONTEXT, rig.longest)
     launch_run(rig.path, rig.options(context), Question("Hello", chat=False))  # The compiler's memory must not count.
     while True:
         question = Question(rig.fresh_text(context - SPARE_TOKENS), chat=False)
         yield _peak_memory(f"peak memory, context {context:,} full", context, *_launch(rig, context, question))
+
+
+def _story(rig: Rig) -> Question:
+    return Question(f"Tell me a story about the {rig.random.choice(WORDS)}.", chat=bool(rig.checkpoint.chat_template))
 
 
 def _launch(rig: Rig, context: int, question: Question) -> tuple[Launch, Launch | None]:

@@ -1,8 +1,8 @@
 """Byte-level BPE that is ready in milliseconds.
 
 `tokenizers` finds added tokens, normalises, and splits the text into words. The merges are applied here, from compact
-arrays, because compiling Qwen's into that library takes over a second and 190 MB on every start. A long
-text's are left to `merges.py`, whose table is built when the first such text comes.
+arrays, because compiling Qwen's into that library takes over a second and 190 MB on every start. Long texts are
+left to `merges.py`, whose table is built when the first of them comes.
 """
 
 import heapq
@@ -30,7 +30,7 @@ _LONGEST_CACHED_WORD = 64
 _STRETCH = 1 << 12
 _CACHED_PAIRS = 1 << 13  # For text whose words seldom repeat, such as Chinese, and for long runs of one character.
 _LONG_TEXT = 1 << 16  # Bytes. From here on, merging word by word can take longer than building the table.
-_BLOCK = 1 << 17  # Bytes whose words are merged together, in up to 10 MB.
+_BLOCK = 1 << 16  # Bytes whose words are merged together, in about 7 MB.
 _LONGEST_TABLE_WORD = 256  # Each byte of a block's longest word may cost a round.
 
 Word = bytes | int  # Text, or the splitter's code for an added token.

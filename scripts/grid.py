@@ -19,10 +19,19 @@ from typing import Annotated, Any
 
 import typer
 
+from deltaloom.backends.program import silent
+from deltaloom.bench.bandwidth import step_reads
+from deltaloom.bench.workloads import WORKLOADS
+from deltaloom.engine.sizing import full_capacity
+from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.models.decoder import build_plan
+from deltaloom.plan.inputs import Extent
+from deltaloom.report.limits import measure_limits
+
 LEAST_RATIO = 1.5
 ENOUGH_SHARE = 85  # Percent of the machine's limit, at which a cell may stay under that ratio.
 
-Report = dict[str, Any]  # As `deltaloom bench --json` prints it.
+Report = dict[str, Any]  # As `deltaloom bench --json` prints it, and perhaps a prefill_limit.
 
 
 @dataclass(frozen=True)
@@ -85,11 +94,13 @@ class Row:
 
 
 def rows(cell: Cell, report: Report) -> Iterator[Row]:
-    """Speeds and times, but not counts of tokens. The first share that follows a speed is that speed's."""
+    """Speeds and times, but not counts of tokens. Decode's share of the bandwidth is the percentage that follows it."""
     (figures,) = report["workloads"].values()
     kept = [figure for figure in figures if figure["unit"] in ("tokens/s", "s", "%")]
     for figure, following in pairwise([*kept, None]):
-        if figure["ratio"]:
+        if figure["name"].startswith("prefill") and "prefill_limit" in report:
+            yield Row(cell, figure, 100 * figure["ours"] / report["prefill_limit"])
+        elif figure["ratio"]:
             yield Row(cell, figure, following["ours"] if following and following["unit"] == "%" else None)
 
 
@@ -133,9 +144,25 @@ def choose(words: list[str]) -> dict[str, Cell]:
 def measure(folder: Path, cell: Cell) -> Report | None:
     """In a process of its own, which tells why if it fails."""
     flags = [f"--against={folder / 'bin'}", f"--workload={cell.workload}", f"--rounds={cell.rounds}", *cell.flags]
-    command = [sys.executable, "-m", "deltaloom", "bench", folder / "models" / f"{cell.model}.gguf", *flags, "--json"]
-    bench = subprocess.run(command, stdout=subprocess.PIPE)
-    return None if bench.returncode else json.loads(bench.stdout)
+    model = folder / "models" / f"{cell.model}.gguf"
+    bench = subprocess.run(
+        [sys.executable, "-m", "deltaloom", "bench", model, *flags, "--json"], stdout=subprocess.PIPE
+    )
+    if bench.returncode:
+        return None
+    report, (kind, _, size) = json.loads(bench.stdout), cell.workload.partition(":")
+    if WORKLOADS[kind].sized == "tokens":
+        report["prefill_limit"] = prefill_limit(model, int(size), report["threads"], int8="BF16" not in cell.model)
+    return report
+
+
+def prefill_limit(model: Path, tokens: int, threads: int, *, int8: bool) -> float:
+    """Tokens a second, if nothing took time but the arithmetic at its peak, or else one read of the weights."""
+    checkpoint, limits = open_checkpoint(model), measure_limits("cpu", threads, silent, passes=3)
+    plan = build_plan(checkpoint.spec, checkpoint.tensors, full_capacity(tokens, slots=1), "f16")
+    cost = plan.cost(Extent(rows=tokens, sequences=1, outputs=1, longest=tokens, attended=tokens * (tokens + 1) // 2))
+    computing = cost.matmul_ops / limits.peak(int8) + (cost.attention_ops + cost.recurrence_ops) / limits.float_ops
+    return tokens / max(computing, step_reads(checkpoint, 1).weights / limits.read_bytes)
 
 
 def main(

@@ -24,12 +24,13 @@ def test_every_cell_is_a_workload():
 def test_the_mean_and_the_lists_take_only_the_rows_that_count():
     prefill, decode = Reading("prefill", "tokens/s", 80, 10), Reading("decode", "tokens/s", 10, 10)
     results = {
-        "4B": report(prefill, decode, Reading("bandwidth", "GB/s", 40), Reading("share", "%", 90)),
+        "4B": report(prefill, decode, Reading("bandwidth", "GB/s", 40), Reading("share", "%", 90))
+        | {"prefill_limit": 200},
         "conversation": report(Reading("all", "s", 5, 5, True), Reading("computed", "tokens", 1, 100, True)),
         "run": report(Reading("whole", "s", 2, 1, True), Reading("whole", "s", 4, 1, True)),
     }
     table = grid["table"](results)
-    assert "| 4B | prefill, tokens/s | 80.0 | 10.0 | 8.00x | 1 |  |" in table
+    assert "| 4B | prefill, tokens/s | 80.0 | 10.0 | 8.00x | 1 | 40% |" in table
     assert "| whole, s | 3.00 | 1.00 | 0.38x † | 2 (0.25-0.50) |" in table
     assert "the 3 rows without †: 2.00x" in table
     assert "Under 1.5x: 0.8B over HTTP, the conversation: all (1.00x)." in table

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from deltaloom import LLM, Checkpoint, CheckpointError, ModelError, OptionError, RequestError
-from deltaloom.formats.adapter import write_adapter
+from deltaloom.formats.adapter import adapter_ranks, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.report.plan import report_plan
 from tests.backends.test_adapters import seeded_adapter
@@ -117,6 +117,17 @@ def test_the_memory_figure_has_the_adapters(folders, both):
     files = sum((folders[name] / "adapter_model.safetensors").stat().st_size for name in "ab")
     assert adapted.fitted.memory.parts["adapters"] == pytest.approx(files / 2, rel=0.1)
     assert plain.fitted.memory.total_bytes + files / 2 < adapted.fitted.memory.total_bytes == both.memory_bytes
+
+
+def test_a_request_pays_for_its_own_adapter_alone(both, folders):
+    source, tokens = open_checkpoint("demo"), list(range(20))
+    settings = {"max_tokens": 0, "score_prompt": True}  # So nothing is cached, and every row passes every layer.
+    plain = both.generate(tokens, adapter="none", **settings).cost
+    for name, rank in ("a", 8), ("b", 4):
+        matrices = adapter_ranks(folders[name], source.spec, source.tensors)
+        parameters = sum(rank * sum(source.tensors[matrix].shape) for matrix in matrices)
+        cost = both.generate(tokens, adapter=name, **settings).cost
+        assert cost.matmul_ops - plain.matmul_ops == 2 * len(tokens) * parameters
 
 
 def answer(llm):

@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from deltaloom.engine.checkpoint import Checkpoint
     from deltaloom.formats.merge import merge
     from deltaloom.llm import LLM
+    from deltaloom.plan.cost import Cost
 
 __all__ = [
     "LLM",
     "Checkpoint",
     "CheckpointError",
     "ContextError",
+    "Cost",
     "DataError",
     "DeltaloomError",
     "DeviceError",
@@ -37,7 +39,7 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {"LLM": "llm", "Checkpoint": "engine.checkpoint", "merge": "formats.merge"}
+_HOMES = {"LLM": "llm", "Checkpoint": "engine.checkpoint", "Cost": "plan.cost", "merge": "formats.merge"}
 
 
 def __getattr__(name: str) -> object:

@@ -26,6 +26,7 @@ from deltaloom.engine.sizing import Fit, fit, fit_cpu_instead
 from deltaloom.errors import DeviceError, ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.options import EngineOptions, RawSettings, Settings, check_options
+from deltaloom.plan.cost import Cost
 from deltaloom.preparer import Prepared, Preparer, integers, read_template
 
 Tokens = Sequence[int] | NDArray[np.integer]
@@ -79,7 +80,8 @@ class LLM:
             before_weights(self)
             program = load_program(fitted.device, plan, weights, self.threads, progress, fitted.compiler_bytes)
             identify = partial(fingerprint, spec, tensors, fitted.base, program.numerics)
-            return Engine(program, plan, capacity, identify, disk, fitted.drafting, fitted.most_effort)
+            ranks = [adapter.ranks for adapter in fitted.adapters]
+            return Engine(program, fitted.base, capacity, identify, disk, fitted.drafting, fitted.most_effort, ranks)
 
         chosen, refusal = fit(spec, tensors, given), ""
         try:
@@ -170,6 +172,10 @@ class LLM:
 
     def status(self) -> Status:
         return self._engine.status()
+
+    def cost(self) -> Cost:
+        """The sum over all requests that have ended, in whatever way. It is a copy."""
+        return self._engine.cost()
 
     def time_kernels(self, work: Callable[[], object]) -> Timeline:
         """What `deltaloom profile` reads. `work` must wait for its calls, and no others may be in flight."""

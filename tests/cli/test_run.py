@@ -27,6 +27,7 @@ def test_json_describes_the_answer_to_a_piped_prompt():
     reply = json.loads(stdout)
     assert (reply["text"], reply["finish_reason"]) == ("It is in the", "stop")
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (35, len(reply["token_ids"]))
+    assert reply["cost"]["matmul_ops"] > reply["cost"]["attention_ops"] > 0
 
 
 @pytest.mark.parametrize("piped", [b"Once\nthere", b"Once\nthere\n", b"\xef\xbb\xbfOnce\r\nthere\r\n"])

@@ -49,6 +49,14 @@ def in_process(llm, body, send, then=(), path="/v1/completions"):
     asyncio.run(create_app(llm)(scope | {"headers": [(b"host", b"localhost")]}, receive, send))
 
 
+def test_metrics_have_the_op_counters(scripted, cold):
+    counts = vars(cold.generate([1, 2, 3], max_tokens=0).cost)
+    before = {name: scripted.metric(f"{name}_total") for name in counts}
+    scripted.post("/v1/completions", prompt=[1, 2, 3], max_tokens=0)
+    gains = {name: scripted.metric(f"{name}_total") - value for name, value in before.items()}
+    assert all(gains.values()) and all(gains[name] == counts[name] for name in ("matmul_ops", "attention_ops"))
+
+
 def test_metrics_count_what_the_usage_says(server):
     names = "prompt_tokens_total", "cached_tokens_total", "completion_tokens_total", "accepted_tokens_total"
     names += "time_to_first_token_seconds_count", "time_per_output_token_seconds_count", "queue_seconds_count"

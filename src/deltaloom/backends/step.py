@@ -76,6 +76,11 @@ class Chunk:
     guess: int = -1
     adapter: int = 0
 
+    @property
+    def attended(self) -> int:
+        """The tokens that its rows attend to, summed over the rows."""
+        return len(self.tokens) * (2 * self.position + 1 + len(self.tokens)) // 2
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -154,7 +159,7 @@ def write_batch(program: Program, batch: Sequence[Chunk], phase: Phase = "model"
             output += 1
         row += count
         longest = max(longest, end)
-        attended += count * (chunk.position + 1 + end) // 2
+        attended += chunk.attended
     return Extent(row, len(batch), output, longest, attended, phase)
 
 

@@ -11,6 +11,7 @@ from deltaloom.chat.stops import StopStrings
 from deltaloom.engine.request import Outcome, Timings, Usage
 from deltaloom.engine.scores import Score
 from deltaloom.formats.tokenizer import Tokenizer
+from deltaloom.plan.cost import Cost
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Reply:
     """`token_ids` is all that was generated, with the token that ended it. `text` has no stop token or stop string.
 
     The first `reasoning_tokens` of them are the think block, with its tags. With `logprobs`, each has one of `scores`.
-    With `score_prompt`, each token of the prompt but the first has one of `prompt_scores`.
+    With `score_prompt`, each token of the prompt but the first has one of `prompt_scores`. `cost` is its share of
+    the steps that it was in.
     """
 
     text: str
@@ -32,6 +34,7 @@ class Reply:
     reasoning_tokens: int = 0
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
+    cost: Cost = field(default_factory=Cost)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -111,6 +114,7 @@ class ReplyReader:
             self._reasoning_tokens,
             self._scores,
             outcome.prompt_scores,
+            outcome.cost,
         )
         return Piece(last.text, last.reasoning, last.tool_calls, reply=reply)
 

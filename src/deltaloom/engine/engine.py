@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -19,12 +19,15 @@ from deltaloom.engine.drafting.speculator import Drafting
 from deltaloom.engine.fingerprint import adapted_fingerprint
 from deltaloom.engine.job import Job
 from deltaloom.engine.lanes import Lane, Lanes
+from deltaloom.engine.meter import Meter
 from deltaloom.engine.request import Outcome, Request, Status, check_prompt, check_tokens
 from deltaloom.engine.scheduler import Scheduler
 from deltaloom.engine.stepper import Stepper
 from deltaloom.engine.store import StateStore
 from deltaloom.errors import DeviceError, RequestError
-from deltaloom.plan.inputs import Capacity, Extent
+from deltaloom.plan.adapters import Ranks
+from deltaloom.plan.cost import Cost
+from deltaloom.plan.inputs import Capacity
 from deltaloom.plan.plan import Plan
 
 FLOAT_COST = 3  # Of an operation in attention, beside one in an int8 matmul.
@@ -45,8 +48,9 @@ class Engine:
         disk: tuple[Path, int] | None = None,
         drafting: Drafting = Drafting(),  # noqa: B008 - It is frozen.
         most_effort: float = math.inf,
+        adapters: Sequence[Ranks] = (),
     ) -> None:
-        """`plan` is the unfused one. `disk` is a folder for checkpoints, and its cap in bytes.
+        """`plan` is unfused, and without the `adapters`. `disk` is a folder for checkpoints, and its cap in bytes.
 
         `fingerprint` reads all the weights, so it is called only when a checkpoint crosses the engine's border.
         `most_effort` is the scheduler's.
@@ -57,8 +61,9 @@ class Engine:
         self._fingerprint = cache(fingerprint)
         self._store = StateStore(program, plan)
         self._disk = DiskTier(*disk, self._store, self._fingerprint()) if disk else None
-        self._scheduler = Scheduler(capacity, Lanes(capacity, self._store, self._disk), _horizon(plan), most_effort)
-        self._stepper = Stepper(program, capacity, self._scheduler.lanes, self._store.stashes, drafting)
+        meter, self._cost = Meter(plan, adapters), Cost()
+        self._scheduler = Scheduler(capacity, Lanes(capacity, self._store, self._disk), _horizon(meter), most_effort)
+        self._stepper = Stepper(program, capacity, self._scheduler.lanes, self._store.stashes, drafting, meter)
         self._jobs: dict[Lane, Job] = {}
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._closed = False
@@ -91,6 +96,9 @@ class Engine:
 
     def status(self) -> Status:
         return replace(self._status, waiting=self._status.waiting + self._inbox.qsize(), alive=not self._closed)
+
+    def cost(self) -> Cost:
+        return replace(self._cost)
 
     def time(self, work: Callable[[], object]) -> Timeline:
         self._require_open()
@@ -171,6 +179,7 @@ class Engine:
     def _finish(self, job: Job, ending: Outcome | Exception) -> None:
         self._scheduler.release(job.lane, intact=isinstance(ending, Outcome))
         del self._jobs[job.lane]
+        self._cost += job.bill.cost()  # A new one, since other threads read it.
         self._publish()
         with suppress(Exception):  # Its caller is gone, and there is nobody left to tell.
             job.request.on_finish(ending)
@@ -182,7 +191,7 @@ class Engine:
         self._status = Status(running, waiting, pages_used, capacity.pages, len(lanes.cache), capacity.snapshots, True)
 
 
-def _horizon(plan: Plan) -> float:
+def _horizon(meter: Meter) -> float:
     """The position at which a row's attention takes as long as its matmuls."""
-    row = plan.cost(Extent(rows=1, sequences=1, outputs=0, longest=1, attended=1))
+    row = meter.tariff("model").own((1, 1, 0, 1))
     return row.matmul_ops / (FLOAT_COST * row.attention_ops) if row.attention_ops else math.inf

@@ -7,6 +7,7 @@ from time import perf_counter
 
 from deltaloom.backends.step import Outputs
 from deltaloom.engine.lanes import Lane
+from deltaloom.engine.meter import Bill
 from deltaloom.engine.request import Outcome, Reason, Request, Timings, Usage
 from deltaloom.engine.sampler import Sampler
 from deltaloom.engine.scores import Score, score
@@ -20,6 +21,7 @@ class Job:
         self.request = request
         every_output = request.logits is not None or request.score_prompt
         self.lane = Lane(array("i", request.prompt), every_output, request.outline, request.checkpoint, request.adapter)
+        self.bill = Bill()
         self.reason: Reason | None = None
         self.error: Exception | None = None
         self.started: float | None = None
@@ -63,7 +65,7 @@ class Job:
         started, first_token = self.started or now, self._first_token or now
         usage = Usage(self._length, len(tokens), self.lane.cached or 0, self._drafted, self._accepted)
         timings = Timings(started - self._submitted, first_token - started, now - first_token)
-        return Outcome(tokens, self.reason or "cancelled", usage, timings, self._prompt_scores)
+        return Outcome(tokens, self.reason or "cancelled", usage, timings, self.bill.cost(), self._prompt_scores)
 
     def _read_prompt(self, outputs: Outputs) -> None:
         request, first = self.request, self.lane.computed

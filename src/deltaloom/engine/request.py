@@ -13,6 +13,7 @@ from deltaloom.engine.policy import Outline
 from deltaloom.engine.scores import Score
 from deltaloom.errors import ContextError, RequestError
 from deltaloom.options import SamplingOptions
+from deltaloom.plan.cost import Cost
 
 Reason = Literal["stop", "length", "cancelled"]
 
@@ -59,6 +60,7 @@ class Outcome:
     finish_reason: Reason
     usage: Usage
     timings: Timings
+    cost: Cost
     prompt_scores: list[Score] = field(default_factory=list)  # Of each token but the first.
     checkpoint: Checkpoint | None = None
 

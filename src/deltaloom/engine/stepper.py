@@ -10,6 +10,7 @@ from deltaloom.engine.drafting.head import HeadDrafter
 from deltaloom.engine.drafting.speculator import Drafting, Speculator
 from deltaloom.engine.job import Job
 from deltaloom.engine.lanes import Lanes
+from deltaloom.engine.meter import Meter
 from deltaloom.engine.scheduler import Share
 from deltaloom.engine.stashes import Stashes
 from deltaloom.plan.inputs import Capacity
@@ -17,10 +18,11 @@ from deltaloom.plan.inputs import Capacity
 
 class Stepper:
     def __init__(
-        self, program: Program, capacity: Capacity, lanes: Lanes, stashes: Stashes, drafting: Drafting
+        self, program: Program, capacity: Capacity, lanes: Lanes, stashes: Stashes, drafting: Drafting, meter: Meter
     ) -> None:
         self._program, self._capacity, self._lanes, self._stashes = program, capacity, lanes, stashes
-        self._speculator = Speculator(drafting, HeadDrafter(program, stashes) if capacity.shortlist else None)
+        self._meter = meter
+        self._speculator = Speculator(drafting, HeadDrafter(program, stashes, meter) if capacity.shortlist else None)
 
     def step(self, shares: Mapping[Job, Share]) -> None:
         """Afterwards, the jobs that have ended have a `reason` or an `error`."""
@@ -37,6 +39,7 @@ class Stepper:
             outputs = run_step(self._program, list(batch.values()))
             if rooms.keys() == batch.keys():
                 self._speculator.time(len(batch), len(outputs.tokens) - len(batch), perf_counter() - began)
+            self._meter.charge({job.bill: chunk for job, chunk in batch.items()})
             kept = {}
             for job, chunk in batch.items():
                 own, outputs = outputs[: len(chunk.draws)], outputs[len(chunk.draws) :]

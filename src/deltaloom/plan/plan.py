@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -109,6 +109,11 @@ class Plan:
     def dtype(self, step: Step) -> DType:
         """The dtype that selects the step's code."""
         return self.buffers[step.bindings[step.kernel.typed_port.name]].dtype
+
+    def form(self, step: Step) -> Hashable:
+        """Equal for steps that differ in nothing but their buffers' names, as those of repeated layers do."""
+        ports = [(port, self.buffers[name].dtype, self.buffers[name].shape) for port, name in step.bindings.items()]
+        return step.kernel, step.phase, *step.params.items(), *ports
 
     def variables(self, step: Step, extent: Extent | None = None) -> dict[str, int]:
         """The values of the step's shape variables, for one batch or at full capacity."""

@@ -1,8 +1,10 @@
 """What /metrics shows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from deltaloom.chat.reply import Reply
 from deltaloom.engine.machine import resident_memory
@@ -20,11 +22,23 @@ _TOKENS = {
 }
 
 
+class _Costs(Collector):
+    """The engine's own totals, which also have the requests that failed or whose clients left."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        for name, count in vars(self._llm.cost()).items():
+            yield CounterMetricFamily(f"deltaloom_{name}", f"Counted from the plan: {name.replace('_', ' ')}.", count)
+
+
 class Metrics:
     """A request is counted when it ends, so a token costs nothing here."""
 
     def __init__(self, llm: LLM, backlog: Backlog) -> None:
         self._registry = registry = CollectorRegistry()
+        registry.register(_Costs(llm))
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"deltaloom_{name}", about, labels, registry=registry)

@@ -10,7 +10,6 @@ from deltaloom.report.limits import Limits
 from deltaloom.report.plan import report_plan
 from deltaloom.report.steps import fold, kernel_table, steps_as_dicts
 from deltaloom.report.text import steps_text
-from deltaloom.report.work import traffic
 
 OPTIONS = {"context": 1024, "slots": 2, "snapshots": 1}
 
@@ -58,7 +57,7 @@ def test_speed_follows_whichever_limit_binds(report, monkeypatch):
     monkeypatch.setattr(speed, "STEP_SECONDS", 0)
     monkeypatch.setattr(speed, "RUN_SECONDS", 0)
     _, decode = speed.forecasts(report, Limits(1e9, 1e30, 1e30))
-    moved = traffic(sum((row.cost for row in decode.rows), Cost()))
+    moved = sum((row.cost for row in decode.rows), Cost()).total_bytes
     assert decode.rate == pytest.approx(speed.BANDWIDTH_SHARE * 1e9 / moved)
     prefill, _ = speed.forecasts(report, Limits(1e30, 1e9, 1e30))
     assert prefill.rate == pytest.approx(512 * speed.PEAK_SHARE * 1e9 / report.counts["prefill"].matmul_ops)

@@ -11,7 +11,7 @@ from deltaloom.report.blueprint import Blueprint
 from deltaloom.report.limits import Limits
 from deltaloom.report.sections import Row
 from deltaloom.report.steps import buffer_text
-from deltaloom.report.work import kind_of, operations, traffic
+from deltaloom.report.work import kind_of
 
 WIDTH, WIDE, HEIGHT = 560, 1160, 370
 LEFT, RIGHT, TOP, BOTTOM = 62, 16, 14, 44  # Margins.
@@ -98,7 +98,7 @@ def bytes_text(nbytes: float) -> str:
 def roofline(workloads: Mapping[str, Sequence[Row]], limits: Limits) -> Chart:
     """A dot's area is its kernel's share of the workload's time."""
     spots = [
-        (row.seconds / sum(each.seconds for each in rows), operations(row.cost) / traffic(row.cost), row, name)
+        (row.seconds / sum(each.seconds for each in rows), row.cost.total_ops / row.cost.total_bytes, row, name)
         for name, rows in workloads.items()
         for row in rows
         if row.op_rate

@@ -6,7 +6,6 @@ from deltaloom.report.limits import Limits
 from deltaloom.report.profile import ProfileReport
 from deltaloom.report.sections import Section
 from deltaloom.report.text import limits_line, table
-from deltaloom.report.work import operations, traffic
 
 
 def profile_text(report: ProfileReport) -> str:
@@ -36,6 +35,6 @@ def cells(part: Section, limits: Limits) -> list[Sequence[str]]:
         kind = "int8" if row.kernel.code.int8 else "float"
         lines.append((row.kernel.label, f"{row.calls:,}", *time(row.seconds), *rates, kind))
     lines += [(name, "", *time(seconds), *[""] * 5) for name, seconds in part.overheads.items()]
-    byte_rate, op_rate = (count(part.cost) / part.wall_seconds for count in (traffic, operations))
+    byte_rate, op_rate = part.cost.total_bytes / part.wall_seconds, part.cost.total_ops / part.wall_seconds
     rates = f"{byte_rate / 1e9:,.1f}", f"{byte_rate / limits.read_bytes:.0%}", f"{op_rate / 1e9:,.1f}", ""
     return [*lines, ("all rows", "", *time(part.measured_seconds), *rates, "")]

@@ -9,7 +9,7 @@ import numpy as np
 from deltaloom.backends.timeline import CLAIMING, DRIVER, PYTHON, WAITING, Timeline
 from deltaloom.plan.cost import Cost
 from deltaloom.report.limits import Limits
-from deltaloom.report.work import Kernel, Work, operations, traffic
+from deltaloom.report.work import Kernel, Work
 
 OVERHEADS = {WAITING: "barrier waits", CLAIMING: "claiming work", DRIVER: "driver", PYTHON: "Python"}
 
@@ -25,11 +25,11 @@ class Row:
 
     @property
     def byte_rate(self) -> float:
-        return traffic(self.cost) / self.seconds if self.seconds else 0.0
+        return self.cost.total_bytes / self.seconds if self.seconds else 0.0
 
     @property
     def op_rate(self) -> float:
-        return operations(self.cost) / self.seconds if self.seconds else 0.0
+        return self.cost.total_ops / self.seconds if self.seconds else 0.0
 
     def shares(self, limits: Limits) -> tuple[float, float]:
         """Of the read bandwidth, and of the peak for its kind of arithmetic."""

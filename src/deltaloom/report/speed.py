@@ -12,7 +12,6 @@ from typing import Any
 from deltaloom.report.blueprint import Blueprint, Workload
 from deltaloom.report.limits import Limits
 from deltaloom.report.sections import Row, sum_rows
-from deltaloom.report.work import operations, traffic
 
 BANDWIDTH_SHARE = 0.88  # The limit is the best of several passes, and kernels get about the mean.
 PEAK_SHARE = 0.57  # The rest goes on scales, on unpacking, and on the ends of tiles.
@@ -47,8 +46,8 @@ def _forecast(report: Blueprint[Any], name: str, workload: Workload, limits: Lim
         for step in (step for step in report.fused.steps if step.phase == extent.phase):
             if done := report.work(step, extent):
                 kernel, cost = done
-                memory = traffic(cost) / (BANDWIDTH_SHARE * limits.read_bytes)
-                arithmetic = operations(cost) / (PEAK_SHARE * limits.peak(kernel.code.int8))
+                memory = cost.total_bytes / (BANDWIDTH_SHARE * limits.read_bytes)
+                arithmetic = cost.total_ops / (PEAK_SHARE * limits.peak(kernel.code.int8))
                 calls.append(Row(kernel, 1, cost, math.hypot(memory, arithmetic) + STEP_SECONDS))
     seconds = sum(call.seconds for call in calls) + RUN_SECONDS * len(workload.runs)
     return Forecast(name, workload.tokens, sum_rows(calls), seconds)

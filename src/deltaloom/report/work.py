@@ -1,6 +1,6 @@
 """What a step of a fused plan does in one batch: which code runs it, on which matrix, and at what cost."""
 
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 
 from deltaloom.backends.footprint import Code, Footprint
@@ -37,14 +37,6 @@ class Kernel:
         }
 
 
-def operations(cost: Cost) -> int:
-    return sum(astuple(cost)) - traffic(cost)
-
-
-def traffic(cost: Cost) -> int:
-    return cost.memory_read_bytes + cost.memory_write_bytes
-
-
 def kind_of(cost: Cost) -> str:
     """The kind that most of the operations are."""
     kinds = {
@@ -66,9 +58,7 @@ class Work:
         return self._describe(self._model(step), extent)
 
     def _find_model(self, step: Step) -> Step:
-        buffers = self._plan.buffers
-        ports = [(port, buffers[name].dtype, buffers[name].shape) for port, name in step.bindings.items()]
-        return self._first.setdefault((step.kernel, step.phase, *step.params.items(), *ports), step)
+        return self._first.setdefault(self._plan.form(step), step)
 
     def _work_out(self, step: Step, extent: Extent) -> tuple[Kernel, Cost] | None:
         plan = self._plan

@@ -5,7 +5,7 @@
     torch_trainer.py lora CHECKPOINT SAMPLES.json ADAPTER --rate R [--threads N]
 
 SAMPLES holds a list for each step, of {"tokens": [...], "scored": [...]}. `gradients` writes those of the first step's
-summed loss as the checkpoint OUT, in the weights' place. `lora` trains ADAPTER with AdamW, clipped to a norm of 1.
+mean loss as the checkpoint OUT, in the weights' place. `lora` trains ADAPTER with AdamW, clipped to a norm of 1.
 Both print JSON with the `losses`; `lora` adds each step's `seconds`.
 """
 
@@ -29,6 +29,10 @@ def learn(model: torch.nn.Module, sample: dict[str, list[int]], weight: float) -
     return loss.item()
 
 
+def scored_in(samples: list[dict[str, list[int]]]) -> int:
+    return sum(sum(sample["scored"]) for sample in samples)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=["gradients", "lora"])
@@ -42,7 +46,7 @@ def main() -> None:
     steps = json.loads(args.samples.read_text())
     model = AutoModelForCausalLM.from_pretrained(args.checkpoint, dtype=torch.float32)
     if args.task == "gradients":
-        losses = [learn(model, sample, 1) for sample in steps[0]]
+        losses = [learn(model, sample, 1 / scored_in(steps[0])) for sample in steps[0]]
         shutil.copytree(args.checkpoint, args.folder, ignore=shutil.ignore_patterns("*.safetensors*"))
         save_file(
             {name: each.grad.contiguous() for name, each in model.named_parameters()}, args.folder / "model.safetensors"
@@ -53,7 +57,7 @@ def main() -> None:
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer, losses, seconds = torch.optim.AdamW(trained, args.rate, weight_decay=0.01), [], []
     for samples in steps:
-        start, scored = time.perf_counter(), sum(sum(sample["scored"]) for sample in samples)
+        start, scored = time.perf_counter(), scored_in(samples)
         losses.append(sum(learn(model, sample, 1 / scored) for sample in samples) / scored)
         torch.nn.utils.clip_grad_norm_(trained, 1)
         optimizer.step()

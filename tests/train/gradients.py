@@ -35,11 +35,11 @@ def folder_of(model, scratch):
 
 
 def full_gradients(folder, device, passes=(SAMPLES,), **options):
-    """Each sample's loss, and the gradient of their sum for every weight."""
-    source = open_checkpoint(folder)
+    """Each sample's loss, and the gradient of their mean for every weight."""
+    source, weight = open_checkpoint(folder), 1 / sum(sample.scored.sum() for sample in SAMPLES)
     fitted = fit_training(source.spec, source.tensors, {"device": device, **options}, rows=ROWS, loras=None)
     with closing(Learner(fitted, source.tensors, None)) as learner:
-        losses = [loss for samples in passes for loss in learner.learn(samples, 1)]
+        losses = [loss for samples in passes for loss in learner.learn(samples, weight)]
         return losses, {name: gradient.array().copy() for name, gradient in learner.gradients().items()}
 
 

@@ -1,6 +1,7 @@
 """Everything about a CPU program that is known before it loads: its fused plan, and the size of each allocation."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from deltaloom.backends.cpu.fusion import fuse
 from deltaloom.backends.cpu.isa import Isa, host_isa
@@ -9,6 +10,7 @@ from deltaloom.backends.cpu.loading import loader_bytes
 from deltaloom.backends.cpu.memory import MemoryMap, whole_pages
 from deltaloom.backends.cpu.team import control_bytes
 from deltaloom.backends.cpu.tiling import TAPE_WORDS
+from deltaloom.backends.cpu.training_launches import training_launch
 from deltaloom.backends.footprint import Code, Footprint, by_part, source_of
 from deltaloom.plan.arena import ARENA_ROLES, Arena, lay_out
 from deltaloom.plan.buffers import Sizes
@@ -43,7 +45,8 @@ class CpuFootprint(Footprint):
         variables = plan.variables(step, extent)
         dtype = plan.buffers[step.bindings["y"]].dtype if step.kernel.name == "quantize" else plan.dtype(step)
         gate = plan.buffers[name].dtype if (name := step.bindings.get("gate_weight")) else None
-        return launch(self.isa, self.threads, step.kernel.name, dtype, variables, gate), variables
+        given = self.isa, self.threads, step.kernel.name, dtype, variables
+        return training_launch(*given) or launch(*given, gate), variables
 
     def code(self, plan: Plan, step: Step, extent: Extent) -> Code | None:
         how, _ = self.launch(plan, step, extent)
@@ -57,10 +60,13 @@ class CpuFootprint(Footprint):
     def scratch_bytes(self, sizes: Sizes) -> int:
         """For each thread."""
         if (batch := (sizes["rows"], sizes["outputs"])) not in self._scratch_bytes:
-            plan, rows, context = self.fused.resized(sizes), sizes["rows"], sizes["context"]
-            fullest = Extent(rows, sizes["sequences"], sizes["outputs"], context, rows * context)
-            self._scratch_bytes[batch] = max(self.launch(plan, step, fullest)[0].scratch_bytes for step in plan.steps)
+            self._scratch_bytes[batch] = max(how.scratch_bytes for how in self.fullest_launches(sizes))
         return self._scratch_bytes[batch]
+
+    def fullest_launches(self, sizes: Sizes) -> Iterator[Launch]:
+        plan, rows, context = self.fused.resized(sizes), sizes["rows"], sizes["context"]
+        fullest = Extent(rows, sizes["sequences"], sizes["outputs"], context, rows * context)
+        return (self.launch(plan, step, fullest)[0] for step in plan.steps)
 
     def allocations(self, sizes: Sizes) -> Counter[str]:
         own = {name: whole_pages(*block) for name, block in self.blocks.own_blocks(sizes).items()}

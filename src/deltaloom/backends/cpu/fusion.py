@@ -30,13 +30,24 @@ from deltaloom.plan.rewrite import Graph, rewrite
 _PRODUCTS: dict[KernelSpec, Callable[..., KernelSpec]] = {
     kind(): kind for kind in (fused.matmul, fused.adapted_matmul, fused.expert_matmul)
 }
+_ADDING = op.MATMUL.backward_kernels[0], *op.SLICE.backward_kernels
 _INPUTS = {"weight": "x", "gate_weight": "gate_x"}
 
 
 def fuse(plan: Plan, isa: Isa) -> Plan:
     for rule in _delta_net, rotate, _attention, _listed_matmul, _matmul, _experts, partial(_quantize, isa):
         plan = rewrite(plan, rule)
-    return plan
+    return rewrite(plan, _training) if plan.trained else plan
+
+
+def _training(graph: Graph, step: Step) -> Sequence[Step] | None:
+    if step.kernel is fused.matmul():
+        return [replace(step, kernel=fused.DENSE_MATMUL)]
+    for kernel in _ADDING if step.kernel is op.ADD else ():
+        if share := graph.source(step, "x", kernel):
+            bindings = {**share.bindings, "residual": step.bindings["other"], "dx": step.bindings["y"]}
+            return [replace(share, kernel=fused.with_residual(kernel), bindings=bindings)]
+    return None
 
 
 def _delta_net(graph: Graph, step: Step) -> Sequence[Step] | None:

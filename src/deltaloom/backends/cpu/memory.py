@@ -60,7 +60,7 @@ class Arrangement:
 
 
 def in_panels(port: Port) -> bool:
-    return len(port.dtypes) > 1
+    return len((port.gradient_of or port).dtypes) > 1
 
 
 def arrange(isa: Isa, buffer: Buffer, extents: tuple[int, ...], port: Port) -> Arrangement:
@@ -71,7 +71,7 @@ def arrange(isa: Isa, buffer: Buffer, extents: tuple[int, ...], port: Port) -> A
     if buffer.dtype not in NUMPY_TYPES:
         return Arrangement((extents[0], buffer.dtype.size(extents[1])), np.dtype(np.uint8))
     dtype = NUMPY_TYPES[buffer.dtype]
-    match port.name, extents:
+    match (port.gradient_of or port).name, extents:
         case "keys", (pages, tokens, heads, dim):
             return Arrangement((heads, pages, tokens // isa.panel, dim, isa.panel), dtype, (1, 2, 4, 0, 3))
         case "values", (pages, tokens, heads, dim):
@@ -93,7 +93,7 @@ class MemoryMap:
 
     def __init__(self, isa: Isa, plan: Plan) -> None:
         self.ports, self.stages = ports_of(plan), stages(plan)
-        self._isa, self._plan = isa, plan
+        self.isa, self._plan = isa, plan
         self._arenas: dict[tuple[int, int], Arena] = {}
         self._weight_offsets: dict[str, int] = {}
         self.weight_bytes = 0
@@ -103,12 +103,12 @@ class MemoryMap:
                 self._weight_offsets[name] = self.weight_bytes
                 self.weight_bytes += -(-self.arrangement(name, plan.sizes).nbytes // ALIGNMENT) * ALIGNMENT
             elif buffer.role not in ARENA_ROLES:
-                alike[buffer.dtype, buffer.shape, self.ports[name].name].append(name)
+                alike[buffer.dtype, buffer.shape, self.ports[name].name, in_panels(self.ports[name])].append(name)
         self._alike = list(alike.values())
 
     def arrangement(self, name: str, sizes: Sizes) -> Arrangement:
         buffer = self._plan.used[name]
-        return arrange(self._isa, buffer, buffer.extents(sizes), self.ports[name])
+        return arrange(self.isa, buffer, buffer.extents(sizes), self.ports[name])
 
     def shared_block(self, sizes: Sizes) -> tuple[int, bool]:
         return self._arena(sizes).nbytes + self.weight_bytes + ALIGNMENT, True  # `embed` reads a little past a record.
@@ -138,7 +138,7 @@ class Memory:
     """Every buffer of a plan, allocated as its map says."""
 
     def __init__(self, blocks: MemoryMap, sizes: Sizes) -> None:
-        self.ports = blocks.ports
+        self.ports, self._lanes = blocks.ports, blocks.isa.panel
         shared = allocate(*blocks.shared_block(sizes))
         memory = {name: shared[offset:] for name, offset in blocks.shared_offsets(sizes).items()}
         memory |= {name: allocate(*block) for name, block in blocks.own_blocks(sizes).items()}
@@ -148,4 +148,8 @@ class Memory:
         }
 
     def view(self, name: str) -> NDArray[Any]:
-        return self.arrays[name].transpose(order) if (order := self._arrangements[name].to_plan) else self.arrays[name]
+        """A matrix must be F32."""
+        array = self.arrays[name]
+        if in_panels(self.ports[name]):
+            return array.view(np.float32).reshape(len(array), -1, self._lanes).swapaxes(1, 2)
+        return array.transpose(order) if (order := self._arrangements[name].to_plan) else array

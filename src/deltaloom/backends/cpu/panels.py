@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from deltaloom.backends.cpu.isa import Isa
-from deltaloom.backends.cpu.tiling import SLAB_COLUMNS
+from deltaloom.backends.cpu.tiling import MOST_TILE_ROWS, SLAB_COLUMNS
 from deltaloom.formats import dtypes
 from deltaloom.formats.dtypes import DType
 
@@ -70,6 +70,11 @@ class FloatTiling:
 
 def float_tiling(isa: Isa, rows: int) -> FloatTiling:
     return FloatTiling(isa.panel, rows, isa.streaming.prefetch_bytes)
+
+
+def dense_tiling(isa: Isa) -> FloatTiling:
+    """For many rows and a panel that is in L2. The sums take three quarters of the registers."""
+    return FloatTiling(isa.panel, MOST_TILE_ROWS if isa.lanes == 16 else MOST_TILE_ROWS // 2, 8 * 4 * isa.panel)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,9 @@ class CpuProgram(HostProgram):
         weights = {name: tensors[name] for name, buffer in plan.used.items() if buffer.role is Role.WEIGHT}
         dtypes = {*COMMON_TYPES, *(tensor.dtype for tensor in weights.values())}  # The rest would double a first start.
         library.prepare(isa, dtypes, threads, progress, compiler_bytes)
+        if plan.trained:
+            variants = dict.fromkeys(how.variant for how in footprint.fullest_launches(plan.sizes))
+            library.require(isa, variants, threads, progress, compiler_bytes)
         self.numerics = f"cpu {isa.dot} {isa.lanes} {library.source_hash(isa)}"
         self._memory = Memory(footprint.blocks, plan.sizes)
         load_weights(isa, self._memory, weights, threads, progress)

@@ -19,6 +19,12 @@ RUN_TOKENS = 32  # Tokens that pass over one strip before the next is taken up.
 SEGMENT = 256  # Positions that attention takes at once. Part of the numerics: results change with it.
 MOST_HEADS = 6  # Query heads in one attention tile, at two registers each.
 
+# A float product in training works on a slab of 128 KiB, for rows whose sums take twice that. All rows are whole tiles.
+DENSE_DEPTH, DENSE_COLUMNS, DENSE_ROWS = 256, 128, 516
+MOST_TILE_ROWS = 12
+TURNED_ROWS = 192  # Of a left matrix that has to be transposed first.
+ATTENDED_ROWS = 96  # Queries or keys that attention takes at once in training.
+
 CHUNK = 256  # Tokens of the vocabulary that the sampler skips at once.
 
 # Words of a tape entry, and of the team's control block. Words that different threads write lie 128 bytes apart.

@@ -182,16 +182,22 @@ def mix_experts(
     weights = typed(scratch, F32)
     for item in range(start, stop):
         row, first, end = piece_of(item, pieces, width // EXPERT_COLUMNS)
-        choices, mass = rows_from(routes, row * active), convert(0, F32)
-        best = scores[row, routes[choices[0, PLACE], EXPERT]]
-        for rank in range(active):
-            weights[rank] = exp(scores[row, routes[choices[rank, PLACE], EXPERT]] - best)
-            mass += weights[rank]
-        for rank in range(active):
-            weights[rank] /= mass
+        choices = rows_from(routes, row * active)
+        write_shares(scores[row], routes, choices, weights, active)
         share = sigmoid(shared_gate[row, 0])
         for at in range(first * EXPERT_COLUMNS, end * EXPERT_COLUMNS, EXPERT_COLUMNS):
             value = load(shared[row], at, EXPERT_COLUMNS) * share
             for rank in range(active):
                 value = fma(load(x[choices[rank, PLACE]], at, EXPERT_COLUMNS), weights[rank], value)
             store(y[row], at, value + load(residual[row], at, EXPERT_COLUMNS))
+
+
+@routine
+def write_shares(scores: View, routes: View, choices: View, shares: View, active: int) -> None:
+    """The softmax of the scores that one row chose."""
+    best, mass = scores[routes[choices[0, PLACE], EXPERT]], convert(0, F32)
+    for rank in range(active):
+        shares[rank] = exp(scores[routes[choices[rank, PLACE], EXPERT]] - best)
+        mass += shares[rank]
+    for rank in range(active):
+        shares[rank] /= mass

@@ -111,7 +111,7 @@ def _runs(first: int, end: int) -> int:
 
 
 @routine
-def _value_head(key_head: int, member: int, key_heads: int, value_heads: int, tiled: int) -> int:
+def value_head(key_head: int, member: int, key_heads: int, value_heads: int, tiled: int) -> int:
     return member * key_heads + key_head if tiled else key_head * (value_heads // key_heads) + member
 
 
@@ -161,7 +161,7 @@ def delta_rule(
             tokens = min(RUN_TOKENS, end - first)
             queries, keys = rows_from(q, first) + key_head * key_dim, rows_from(k, first) + key_head * key_dim
             for member in range(value_heads // key_heads):
-                head = _value_head(key_head, member, key_heads, value_heads, tiled)
+                head = value_head(key_head, member, key_heads, value_heads, tiled)
                 for token in range(tokens):
                     gates[token, DECAY] = exp(log_decay[first + token, head])
                     gates[token, BETA] = beta[first + token, head]
@@ -238,7 +238,7 @@ def gated_delta_net(
                 for token in range(tokens):
                     l2_norm_row(out[token], out[token], key_dim, key_scale if part else query_scale)
             for member in range(item % pieces, value_heads // key_heads, pieces):
-                head = _value_head(key_head, member, key_heads, value_heads, tiled)
+                head = value_head(key_head, member, key_heads, value_heads, tiled)
                 column, at = head * value_dim, 2 * key_heads * key_dim + head * value_dim
                 conv = rows + at, stored + at, stashed + at, spare_window
                 past = carry_window(*conv, carry, value_dim, history, fresh, tokens)

@@ -179,9 +179,17 @@ def finish(
     width: int,
 ) -> None:
     for row in range(first, first + count):
-        value = load(sums[row - first], 0, panels.isa.panel)
-        if present(gate):
-            value *= silu(load_below(gate[row], column, panels.isa.panel, width))
-        if present(residual):
-            value += load_below(residual[row], column, panels.isa.panel, width)
-        store_below(y[row], column, value, width)
+        finish_row(panels, sums[row - first], row, column, residual, gate, y, width)
+
+
+@routine
+def finish_row(
+    panels: Panels | FloatPanels, sums: View, row: int, column: int, residual: View, gate: View, y: View, width: int
+) -> None:
+    """Writes one panel's columns of y, but none from `width` on."""
+    value = load(sums, 0, panels.isa.panel)
+    if present(gate):
+        value *= silu(load_below(gate[row], column, panels.isa.panel, width))
+    if present(residual):
+        value += load_below(residual[row], column, panels.isa.panel, width)
+    store_below(y[row], column, value, width)

@@ -7,7 +7,7 @@ from deltaloom.backends.cpu.kernels.ggml import READERS
 from deltaloom.backends.cpu.panels import FloatPanels, Panels
 from deltaloom.backends.cpu.vector.bridge import inline
 from deltaloom.backends.cpu.vector.dot import as_factor, look_up, partial_element
-from deltaloom.backends.cpu.vector.tiles import full, split
+from deltaloom.backends.cpu.vector.tiles import fma, full, split
 from deltaloom.backends.cpu.vector.values import (
     BF16,
     F16,
@@ -67,7 +67,7 @@ def factor(panels: Panels, record: View, group: Index) -> Tile:
     return scales if panels.unpacked else as_factor(scales & 15 if panels.coding.shared else scales, partial)
 
 
-def min_pairs(panels: Panels, record: View, pair: int) -> Tile:
+def min_pairs(panels: Panels, record: View, pair: Index) -> Tile:
     """The mins of two neighbouring groups."""
     if not panels.min_groups:
         even, odd = (load(_part(panels, record, 0, U8)[2 * pair + at], 0, panels.isa.panel).to(U32) for at in (0, 1))
@@ -141,6 +141,23 @@ def read_lane(panels: Panels | FloatPanels, record: View, lane: Index, span: Ind
 
 
 @inline
+def read_span(panels: Panels | FloatPanels, record: View, span: Index, y: View) -> None:
+    """Decodes one span of every row, as [columns, lanes]. A float record is a single column."""
+    lanes = panels.isa.panel
+    if isinstance(panels, FloatPanels):
+        store(y, 0, load(typed(record, FLOAT_ELEMENTS[panels.dtype]), 0, lanes))
+        return
+    for step in range(STEPS):
+        if 4 * step % panels.coding.group == 0:
+            group = span * (panels.groups // panels.spans) + 4 * step // panels.coding.group
+            scale, offset = _scales_and_offsets(panels, record, group)
+        four = codes(panels, record, span, step).bits(I32)
+        for byte in range(4):
+            code = four << 24 - 8 * byte >> 24 if _signed(panels) else four >> 8 * byte & 255
+            store(y[4 * step + byte], 0, fma((code - panels.coding.zero).to(F32), scale, offset))
+
+
+@inline
 def copy_lane(panels: Panels | FloatPanels, source: View, lane: Index, target: View, target_lane: Index) -> None:
     """Copies one row's share of a record."""
     if isinstance(panels, FloatPanels):
@@ -155,6 +172,18 @@ def copy_lane(panels: Panels | FloatPanels, source: View, lane: Index, target: V
 
 def _kinds_of_unit(panels: Panels) -> tuple[bool, ...]:
     return (False, True)[: 1 + panels.coding.mins]
+
+
+def _scales_and_offsets(panels: Panels, record: View, group: Index) -> tuple[Tile, Tile]:
+    """Of one group in every row, so that a weight is scale * (code - zero) + offset."""
+    scale, lanes = units(panels, record), panels.isa.panel
+    offset = -units(panels, record, True) if panels.coding.mins else full(0, lanes)
+    if panels.groups > 1:
+        steps = load(_part(panels, record, 0, I8)[group], 0, lanes)
+        scale *= (steps & 15 if panels.coding.shared else steps).to(F32)
+        if panels.coding.mins:
+            offset *= (min_pairs(panels, record, group >> 1).bits(I32) >> 16 * (group & 1) & 0xFFFF).to(F32)
+    return scale, offset
 
 
 def _scale_and_min(panels: Panels, record: View, lane: Index, group: Index) -> tuple[Index, Index]:

@@ -5,7 +5,7 @@ from deltaloom.backends.cpu.tiling import WIDTH
 from deltaloom.backends.cpu.vector.bridge import routine
 from deltaloom.backends.cpu.vector.maths import cos_sin
 from deltaloom.backends.cpu.vector.tiles import convert
-from deltaloom.backends.cpu.vector.values import F32
+from deltaloom.backends.cpu.vector.values import F32, View
 from deltaloom.backends.cpu.vector.views import Floats, Floats2, Ints, load_below, present, store_below
 
 
@@ -40,8 +40,13 @@ def rotate(
                 rms_norm_row(source, norm, head, dim, eps)
             else:
                 copy_row(source, head, dim)
-            for at in range(0, pairs, WIDTH):
-                first, second = load_below(head, at, WIDTH, pairs), load_below(head + pairs, at, WIDTH, pairs)
-                cos, sin = load_below(angles[row], at, WIDTH, pairs), load_below(angles[row] + pairs, at, WIDTH, pairs)
-                store_below(head, at, first * cos - second * sin, pairs)
-                store_below(head + pairs, at, second * cos + first * sin, pairs)
+            turn_head(head, head + pairs, angles[row], pairs)
+
+
+@routine
+def turn_head(firsts: View, seconds: View, angles: View, pairs: int) -> None:
+    for at in range(0, pairs, WIDTH):
+        first, second = load_below(firsts, at, WIDTH, pairs), load_below(seconds, at, WIDTH, pairs)
+        cos, sin = load_below(angles, at, WIDTH, pairs), load_below(angles + pairs, at, WIDTH, pairs)
+        store_below(firsts, at, first * cos - second * sin, pairs)
+        store_below(seconds, at, second * cos + first * sin, pairs)

@@ -127,6 +127,15 @@ def join(strips: Sequence[Tile]) -> Tile:
     return left.pick(range(2 * left.lanes), right)
 
 
+def transpose(rows: Sequence[Tile]) -> Tile:
+    """Of a square. Each round interleaves the upper rows with the lower, as in riffling cards."""
+    side, half = len(rows), len(rows) // 2
+    riffles = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        rows = [upper.pick(lanes, lower) for upper, lower in zip(rows, rows[half:], strict=False) for lanes in riffles]
+    return stack(rows)
+
+
 def specialise(count: Index, limit: int, emit: Callable[[int], None]) -> None:
     """Emits code for each count from 1 to `limit`, and runs the one that matches."""
     done = builder().append_basic_block()

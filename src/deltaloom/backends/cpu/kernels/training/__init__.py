@@ -1,0 +1,1 @@
+"""The kernels that only training runs. Each is compiled when a plan first needs it."""

@@ -60,15 +60,15 @@ def plan(
     if speed and report.fitted.device == "cpu" and sys.platform != "win32":  # The probe has no clock there.
         with show_progress() as progress:
             limits = measure_limits("cpu", report.fitted.threads, progress, QUICK_PASSES)
+    if html:
+        from deltaloom.report.page import page
+
+        html.write_text(page(report, limits), "utf-8", "replace")
     if as_json:
         expected = limits and speed_as_dict(report, limits)
         print(json.dumps(report.as_dict() | {"speed": expected, "steps": steps_as_dicts(report)}))
     else:
         print(printable(plan_text(report, limits) + (f"\n\n{steps_text(report)}" if steps else "")))
-    if html:
-        from deltaloom.report.page import page
-
-        html.write_text(page(report, limits), "utf-8", "replace")
 
 
 def checked(engine: EngineOptions, train: bool, rank: int | None, full: bool) -> tuple[EngineOptions, int | None]:

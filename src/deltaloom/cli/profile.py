@@ -49,7 +49,6 @@ def profile(
             report = profile_training(model, options, rank, progress)
         else:
             report = report_profile(model, options, tokens or PREFILL_TOKENS, steps, progress)
-    print(json.dumps(report.as_dict()) if as_json else printable(profile_text(report)))
     if trace:
         with trace.open("w", encoding="utf-8") as file:
             write_trace(report.sections, file)
@@ -57,3 +56,4 @@ def profile(
         from deltaloom.report.page import page
 
         html.write_text(page(planned, report.limits, report), "utf-8", "replace")
+    print(json.dumps(report.as_dict()) if as_json else printable(profile_text(report)))

@@ -94,7 +94,7 @@ def _node(plan: Plan, step: Step) -> Node:
     named = [buffer for role in (Role.STATE, Role.WEIGHT) for buffer in buffers if buffer.role is role]
     short = named[0].name.rpartition(".")[2].removesuffix("_layernorm") if named else ""
     matrix = len(step.kernel.dtypes) > 1
-    name, detail = (short, f"{step.kernel.name} {plan.dtype(step)}") if matrix else (step.kernel.name, short)
+    name, detail = (short, f"{step.kernel.name.replace('expert_matmul', 'experts')} {plan.dtype(step)}") if matrix else (step.kernel.name, short)
     ports = (f"{port.name}: {name} {buffer_text(plan, plan.buffers[name])}" for port, name in step.bound())
     return Node(name, detail, kind_of(plan.step_cost(step, Extent(1, 1, 1, 1, 1))), "\n".join(ports))
 

@@ -55,7 +55,8 @@ def report_profile(model: str, options: EngineOptions, tokens: int, steps: int, 
         with LLM(model, progress=progress, **options | {"draft": depth, "device": device}) as llm:
             sections.append(_verify(llm, steps))
     limits |= measure_limits(device, llm.threads, progress)
-    return ProfileReport(llm.name, describe_device(device), llm.threads, limits, sections)
+    hardware = describe_device(device) if device == "cpu" else f"{device}, {sections[0].timeline.tracks[0].name}"
+    return ProfileReport(llm.name, hardware, llm.threads, limits, sections)
 
 
 def _plain(llm: LLM, tokens: int, steps: int) -> Iterator[Section]:

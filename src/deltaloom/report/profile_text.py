@@ -15,10 +15,10 @@ def profile_text(report: ProfileReport) -> str:
 
 
 def summary(part: Section) -> str:
-    rows = "rows" if part.name == "verify" else "tokens"  # A draft that is rejected gives no token.
+    unit = "row" if part.name == "verify" else "token"  # A draft that is rejected gives no token.
     return (
-        f"{part.tokens:,} {rows} in {part.steps:,} step{'s' * (part.steps != 1)}, "
-        f"{part.wall_seconds * 1e3:,.1f} ms of wall time, {part.rate:,.1f} {rows}/s"
+        f"{part.tokens:,} {unit}{'s' * (part.tokens != 1)} in {part.steps:,} step{'s' * (part.steps != 1)}, "
+        f"{part.wall_seconds * 1e3:,.1f} ms of wall time, {part.rate:,.1f} {unit}s/s"
     )
 
 

@@ -93,8 +93,8 @@ def _node(plan: Plan, step: Step) -> Node:
     buffers = [plan.buffers[name] for _, name in step.bound()]
     named = [buffer for role in (Role.STATE, Role.WEIGHT) for buffer in buffers if buffer.role is role]
     short = named[0].name.rpartition(".")[2].removesuffix("_layernorm") if named else ""
-    matrix = len(step.kernel.dtypes) > 1
-    name, detail = (short, f"{step.kernel.name.replace('expert_matmul', 'experts')} {plan.dtype(step)}") if matrix else (step.kernel.name, short)
+    matrix, kernel = len(step.kernel.dtypes) > 1, step.kernel.name.replace("expert_matmul", "experts")  # To fit.
+    name, detail = (short, f"{kernel} {plan.dtype(step)}") if matrix else (kernel, short)
     ports = (f"{port.name}: {name} {buffer_text(plan, plan.buffers[name])}" for port, name in step.bound())
     return Node(name, detail, kind_of(plan.step_cost(step, Extent(1, 1, 1, 1, 1))), "\n".join(ports))
 

@@ -19,6 +19,8 @@ from deltaloom.report.profile import report_profile
 from deltaloom.report.profile_text import profile_text
 from deltaloom.report.sections import section
 from deltaloom.report.trace import write_trace
+from deltaloom.report.training import report_training
+from deltaloom.report.training_profile import profile_training
 
 TOKENS, STEPS = 12, 4
 
@@ -61,6 +63,15 @@ def test_a_verify_has_the_drafts_rows_and_the_head_that_guessed_them(on_cpu):
     verify = on_cpu.sections[2]
     assert verify.steps < verify.tokens <= 4 * verify.steps
     assert {row.kernel.phase for row in verify.rows} == {"model", "draft"}
+
+
+def test_a_pass_of_training_does_the_products_that_its_plan_counts():
+    options = {"device": "cpu", "context": TOKENS}
+    (timed,) = profile_training("demo", options, 4, silent).sections
+    assert {row.kernel.phase for row in timed.rows} == {"model", "loss", "loss_backward", "backward"}
+    planned = report_training("demo", options, 4).counts["train"]
+    assert 0.9 < timed.cost.matmul_ops / planned.matmul_ops < 1  # The last token has nothing to predict.
+    assert timed.tokens == TOKENS and 0 < timed.measured_seconds <= timed.wall_seconds
 
 
 def test_time_is_a_mean_over_threads_and_a_wait_counts_only_within_runs(on_cpu):

@@ -7,7 +7,7 @@ from deltaloom.bench.bandwidth import PASSES, read_bandwidth
 from deltaloom.engine.machine import usable_cores
 from deltaloom.options import Device
 
-QUICK_PASSES = 3  # With them, two cores are probed in a quarter of a second.
+QUICK_PASSES = 3  # With them, a probe takes about 0.15 s of each core.
 
 
 @dataclass(frozen=True)

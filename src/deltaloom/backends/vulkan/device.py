@@ -1,4 +1,4 @@
-"""One GPU: its memory, its queue, and what to do when it fails. Only it, `lifeline` and `shaders` know wgpu."""
+"""One GPU: its memory, its queue, and its failure. Only it, `lifeline`, `passes` and `shaders` know wgpu."""
 
 import logging
 import os
@@ -19,13 +19,13 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from deltaloom.backends.vulkan import heaps
 from deltaloom.backends.vulkan.lifeline import Lifeline
+from deltaloom.backends.vulkan.passes import MOST_QUERIES, Queries, encode
 from deltaloom.backends.vulkan.tuning import HARDWARE, SOFTWARE, Tuning
 from deltaloom.errors import DeviceError
 
 STAGING_BYTES = 4 << 20  # Each of the buffers that reads and copies pass through.
 PASSING_BYTES = STAGING_BYTES - 16  # At once. The rest is for the number of a read.
 UNSENT_BYTES = 32 << 20  # wgpu keeps a copy of what is written until the GPU has taken it.
-MOST_QUERIES = 4096  # WebGPU's limit on a set.
 PREFERENCE = "DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"
 LEAST_LIMITS = {
     "max-compute-invocations-per-workgroup": 256,
@@ -72,15 +72,6 @@ class Dispatch(NamedTuple):
     pipeline: Any
     bindings: Any
     grid: tuple[int, ...]
-
-
-class Queries(NamedTuple):
-    """Timestamps, and the two buffers that they pass through to be fetched."""
-
-    query_set: Any
-    resolved: Any
-    readable: Any
-    period: float  # Nanoseconds in a tick.
 
 
 def padded(nbytes: int) -> int:
@@ -202,20 +193,10 @@ class Gpu:
         at: int = 0,
         queries: Queries | None = None,
     ) -> Any:
-        """Commands, good for one submission, that dispatch in order and then copy `results` side by side from `at`.
-
-        With `queries`, each dispatch is a pass of its own, whose start and end are stamped.
-        """
-        if queries and 2 * len(dispatches) > MOST_QUERIES:
-            raise DeviceError(
-                f"a step of {len(dispatches)} dispatches cannot be timed; the most is {MOST_QUERIES // 2}"
-            )
+        """Commands, good for one submission, that dispatch in order and then copy `results` side by side from `at`."""
         with self.working():
             encoder = self.device.create_command_encoder()
-            if queries:
-                _encode_timed(encoder, dispatches, queries)
-            elif dispatches:
-                _encode(encoder.begin_compute_pass(), dispatches)
+            encode(encoder, dispatches, queries)
             for buffer, offset, size in results:
                 encoder.copy_buffer_to_buffer(buffer, offset, readable, at, size)
                 at += size
@@ -256,22 +237,6 @@ class Gpu:
                 return self.device.create_buffer(size=size, usage=usage)
             except wgpu.GPUError as error:  # This one failure harms nothing.
                 raise DeviceError(f"the GPU {self.name} is out of memory; try a smaller --context") from error
-
-
-def _encode(compute: Any, dispatches: Sequence[Dispatch]) -> None:
-    for pipeline, bindings, grid in dispatches:
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, bindings)
-        compute.dispatch_workgroups(*grid)
-    compute.end()
-
-
-def _encode_timed(encoder: Any, dispatches: Sequence[Dispatch], queries: Queries) -> None:
-    for index, dispatch in enumerate(dispatches):
-        ends = {"beginning_of_pass_write_index": 2 * index, "end_of_pass_write_index": 2 * index + 1}
-        _encode(encoder.begin_compute_pass(timestamp_writes={"query_set": queries.query_set, **ends}), [dispatch])
-    encoder.resolve_query_set(queries.query_set, 0, 2 * len(dispatches), queries.resolved, 0)
-    encoder.copy_buffer_to_buffer(queries.resolved, 0, queries.readable, 0, 16 * len(dispatches))
 
 
 def is_software(adapter: Any) -> bool:

@@ -24,7 +24,7 @@ from deltaloom.backends.program import silent
 from deltaloom.formats.dtypes import WEIGHT_TYPES
 
 PROCESSOR = "neoverse-n1"  # Graviton 2's. Raspberry Pi 5's has the same instructions.
-BINARY_WHEELS = "numpy", "llvmlite", "psutil", "tokenizers"  # The other packages are this environment's own.
+BINARY_WHEELS = "numpy", "llvmlite", "psutil", "tokenizers", "safetensors", "wgpu", "cffi"  # Pure Python is shared.
 PYTHON = "python{}.{}".format(*sys.version_info)
 TESTS = [
     *(f"tests/backends/cpu/test_{name}.py" for name in ("splitting", "team", "types")),

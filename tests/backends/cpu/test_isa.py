@@ -19,8 +19,8 @@ from deltaloom.backends.cpu.panels import float_tiling, panels_of
 from deltaloom.backends.cpu.tiling import EXPERT_COLUMNS, EXPERT_ROWS, MOST_HEADS
 from deltaloom.formats.dtypes import IQ4_NL, Q4_K, Q6_K, Q8_0
 
-GRAVITON = Isa("sdot", 4, 4, True, "generic", "+dotprod", triple="aarch64-unknown-linux-gnu")
-APPLE = replace(GRAVITON, cpu="apple-m1", triple="arm64-apple-darwin24.0.0")
+NEON = Isa("sdot", 4, 4, True, "generic", "+dotprod", triple="aarch64-unknown-linux-gnu")
+APPLE = replace(NEON, cpu="apple-m1", triple="arm64-apple-darwin24.0.0")
 ALDER_LAKE = Isa("vnni", 8, 4, False, "alderlake", "")
 AVX2 = "avx2", "fma", "f16c"
 ARM_SPILL, X86_SPILL = r"\bq\d+.*\[(?:sp|x29)", r"(?=.*ymm).*\(%r[sb]p\)"
@@ -70,7 +70,7 @@ def test_avx_vnni_multiplies_in_its_16_registers(dtype):
     assert not re.search(r"zmm|[xy]mm(1[6-9]|[23]\d)", text)
 
 
-@pytest.mark.parametrize(("isa", "dtype"), [(GRAVITON, Q8_0), (GRAVITON, Q6_K), (APPLE, Q4_K)], ids=["Q8", "Q6", "Q4"])
+@pytest.mark.parametrize(("isa", "dtype"), [(NEON, Q8_0), (NEON, Q6_K), (APPLE, Q4_K)], ids=["Q8", "Q6", "Q4"])
 def test_neon_multiplies_by_a_lane_of_activations_in_registers(isa, dtype):
     text = assembly(isa, "matmul.slab_matmul", panels_of(isa, dtype))
     count, spills = hottest_loop(text, r"sdot.*\[\d\]", ARM_SPILL)
@@ -79,17 +79,17 @@ def test_neon_multiplies_by_a_lane_of_activations_in_registers(isa, dtype):
 
 
 def test_neon_looks_levels_up_in_a_register():
-    count, _ = hottest_loop(assembly(GRAVITON, "matmul.slab_matmul", panels_of(GRAVITON, IQ4_NL)), "tbl", ARM_SPILL)
+    count, _ = hottest_loop(assembly(NEON, "matmul.slab_matmul", panels_of(NEON, IQ4_NL)), "tbl", ARM_SPILL)
     assert count == 8 * 2
 
 
 def test_neon_widens_halves_itself_and_keeps_the_widest_tile_of_attention_in_registers():
-    text = assembly(GRAVITON, "attention.attend", float_tiling(GRAVITON, MOST_HEADS))
+    text = assembly(NEON, "attention.attend", float_tiling(NEON, MOST_HEADS))
     count, spills = hottest_loop(text, "fcvtl", ARM_SPILL)
     assert count >= 2 and spills == 0
 
 
-@pytest.mark.parametrize(("isa", "update"), [(GRAVITON, "ldaxr"), (APPLE, "casal")], ids=["any", "apple"])
+@pytest.mark.parametrize(("isa", "update"), [(NEON, "ldaxr"), (APPLE, "casal")], ids=["any", "apple"])
 def test_the_team_on_arm_orders_memory_waits_and_sets_the_float_mode(isa, update):
     text = assembly(isa, "crew.work")
     assert all(re.search(rf"\b{word}\b", text) for word in ("ldar", update, "isb", r"msr\s+FPCR"))

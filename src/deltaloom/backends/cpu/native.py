@@ -80,9 +80,12 @@ class Function:
 
 
 def target_machine(isa: Isa) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    if isa.triple != llvm.get_process_triple():  # The others take 10 MiB.
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(isa.triple)
     return target.create_target_machine(isa.cpu, isa.features, opt=3, codemodel="jitdefault", jit=True)
 

@@ -28,9 +28,11 @@ BINARY_WHEELS = "numpy", "llvmlite", "psutil", "tokenizers", "safetensors", "wgp
 PYTHON = "python{}.{}".format(*sys.version_info)
 TESTS = [
     *(f"tests/backends/cpu/test_{name}.py" for name in ("splitting", "team", "types")),
-    *(f"tests/backends/test_{name}.py" for name in ("kernels", "accuracy", "experts", "sampling", "invariance")),
+    *(f"tests/backends/test_{name}.py" for name in ("kernels", "accuracy", "experts", "sampling", "adapters")),
+    "tests/backends/test_invariance.py",
 ]
 HOST_ONLY = "not (vulkan or cpu-plain or emulated or avx2 or [reference or own_in_every_type or published)"
+FEW_MODELS = "not test_invariance or k-quant-moe and (whole_model or other_sequences)"  # Emulated floats are slow.
 ASK = "import pickle, sys; from deltaloom.backends.cpu.isa import host_isa; pickle.dump(host_isa(), sys.stdout.buffer)"
 
 
@@ -59,8 +61,8 @@ def neon(folder: str, *arguments: str) -> int:
     if isa.dot != "sdot":
         sys.exit(f"the emulated processor was taken for {isa}")
     library.prepare(isa, WEIGHT_TYPES, os.cpu_count() or 1, silent)
-    command = [*python, "-m", "pytest", "-p", "xdist.plugin", *TESTS, "-k", HOST_ONLY, *arguments]
-    return subprocess.run(command, env=os.environ | settings).returncode
+    command = [*python, "-m", "pytest", "-p", "xdist.plugin", *TESTS, "-k", f"{HOST_ONLY} and ({FEW_MODELS})"]
+    return subprocess.run([*command, *arguments], env=os.environ | settings).returncode
 
 
 def _unpack_python(state: Path, root: Path) -> None:

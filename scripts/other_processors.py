@@ -3,13 +3,12 @@
 python scripts/other_processors.py avx-vnni       # On a processor that has both it and AVX-512, such as Zen 5.
 python scripts/other_processors.py neon FOLDER    # Under emulation. Needs Debian's qemu-user, and apt.
 
-FOLDER gets an arm64 Python and the wheels that it needs, and nothing else is installed. Kernels are compiled natively
-for the processor that the emulated process finds, so that it only links them. Emulation on x86 keeps x86's order of
-loads and stores, so it cannot find a missing barrier.
+FOLDER gets an arm64 Python and the wheels that it needs, and nothing else is installed. The emulated process only
+links kernels: native children compile them for it. Emulation on x86 keeps x86's order of loads and stores, so it
+cannot find a missing barrier.
 """
 
 import os
-import pickle
 import subprocess
 import sys
 from importlib.metadata import version
@@ -18,7 +17,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-from deltaloom.backends.cpu import library
+from deltaloom.backends.cpu import library, workshop
 from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.program import silent
 from deltaloom.formats.dtypes import WEIGHT_TYPES
@@ -26,24 +25,21 @@ from deltaloom.formats.dtypes import WEIGHT_TYPES
 PROCESSOR = "neoverse-n1"  # Graviton 2's. Raspberry Pi 5's has the same instructions.
 BINARY_WHEELS = "numpy", "llvmlite", "psutil", "tokenizers", "safetensors", "wgpu", "cffi"  # Pure Python is shared.
 PYTHON = "python{}.{}".format(*sys.version_info)
+MODULES = "kernels", "accuracy", "experts", "sampling", "adapters", "invariance", "backward"
 TESTS = [
     *(f"tests/backends/cpu/test_{name}.py" for name in ("splitting", "team", "types")),
-    *(f"tests/backends/test_{name}.py" for name in ("kernels", "accuracy", "experts", "sampling", "adapters")),
-    "tests/backends/test_invariance.py",
+    *(f"tests/backends/test_{name}.py" for name in MODULES),
 ]
 HOST_ONLY = "not (vulkan or cpu-plain or emulated or avx2 or [reference or own_in_every_type or published)"
-FEW_MODELS = "not test_invariance or k-quant-moe and (whole_model or other_sequences)"  # Emulated floats are slow.
-ASK = "import pickle, sys; from deltaloom.backends.cpu.isa import host_isa; pickle.dump(host_isa(), sys.stdout.buffer)"
+# Emulated floats are slow.
+FEWER = "(not test_invariance or k-quant-moe and whole_model) and (not test_backward or cpu_matches)"
 
 
 def avx_vnni(*arguments: str) -> int:
     features = llvm.get_host_cpu_features()
     features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
     llvm.get_host_cpu_features = lambda: features
-    if (host_isa().dot, host_isa().lanes) != ("vnni", 8):
-        sys.exit("this processor has no AVX-VNNI")
-    library.prepare(host_isa(), WEIGHT_TYPES, os.cpu_count() or 1, silent)
-    return pytest.main([*TESTS, "-k", HOST_ONLY, *arguments])
+    return _test("vnni", 8, "-k", HOST_ONLY, *arguments)
 
 
 def neon(folder: str, *arguments: str) -> int:
@@ -54,15 +50,25 @@ def neon(folder: str, *arguments: str) -> int:
         pins = [f"{name}=={version(name)}" for name in BINARY_WHEELS]
         pip = sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"
         subprocess.run([*pip, f"--target={wheels}", *platforms, *pins], check=True)
-    python = ["qemu-aarch64", "-cpu", PROCESSOR, "-L", root, root / "usr/bin" / PYTHON]
-    packages = [entry for entry in sys.path if not entry.startswith(sys.base_prefix) or "-packages" in entry]
-    settings = {"PYTHONPATH": os.pathsep.join([str(wheels), *packages]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    isa = pickle.loads(subprocess.check_output([*python, "-c", ASK], env=os.environ | settings))
-    if isa.dot != "sdot":
-        sys.exit(f"the emulated processor was taken for {isa}")
-    library.prepare(isa, WEIGHT_TYPES, os.cpu_count() or 1, silent)
-    command = [*python, "-m", "pytest", "-p", "xdist.plugin", *TESTS, "-k", f"{HOST_ONLY} and ({FEW_MODELS})"]
-    return subprocess.run([*command, *arguments], env=os.environ | settings).returncode
+    packages = os.pathsep.join(path for path in sys.path if not path.startswith(sys.base_prefix) or "-packages" in path)
+    settings = {"PYTHONPATH": f"{wheels}{os.pathsep}{packages}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    python = "qemu-aarch64", "-cpu", PROCESSOR, "-L", root, root / "usr/bin" / PYTHON
+    command = *python, __file__, "emulated", sys.executable, packages, *arguments
+    return subprocess.run(command, env=os.environ | settings).returncode
+
+
+def emulated(native_python: str, packages: str, *arguments: str) -> int:
+    command, pipe = (native_python, "-P", "-m", workshop.__name__), subprocess.PIPE
+    environment = os.environ | {"PYTHONPATH": packages}
+    workshop._start = lambda: subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
+    return _test("sdot", 4, "-p", "xdist.plugin", "-k", f"{HOST_ONLY} and {FEWER}", *arguments)
+
+
+def _test(dot: str, lanes: int, *arguments: str) -> int:
+    if (host_isa().dot, host_isa().lanes) != (dot, lanes):
+        sys.exit(f"expected {dot} in {lanes} lanes, but this processor gets {host_isa()}")
+    library.prepare(host_isa(), WEIGHT_TYPES, os.cpu_count() or 1, silent)
+    return pytest.main([*TESTS, *arguments])
 
 
 def _unpack_python(state: Path, root: Path) -> None:
@@ -85,4 +91,6 @@ if __name__ == "__main__":
             sys.exit(avx_vnni(*rest))
         case "neon", folder, *rest:
             sys.exit(neon(folder, *rest))
+        case "emulated", python, packages, *rest:
+            sys.exit(emulated(python, packages, *rest))
     sys.exit(__doc__)

@@ -42,7 +42,7 @@ def train(
     as_json: AsJson = False,
     training: TrainingOptions,
 ) -> None:
-    """Fine-tune a model: a LoRA adapter, or every weight.
+    """Fine-tune a model on the CPU: a LoRA adapter, or every weight.
 
     Ctrl-C saves the run, and --resume continues it.
     """

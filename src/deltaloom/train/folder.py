@@ -8,6 +8,7 @@ from filelock import FileLock, Timeout
 
 from deltaloom.errors import OptionError, TrainingError
 from deltaloom.formats.publish import DRAFTS, publish_files
+from deltaloom.formats.stored import WeightFile
 from deltaloom.formats.tensor import Tensor
 from deltaloom.train.plot import loss_plot
 from deltaloom.train.state import Run, read_state, write_state
@@ -27,23 +28,35 @@ class Folder:
     """Refuses a folder that holds anything, unless it is to be overwritten or has a run to resume."""
 
     def __init__(self, path: Path, *, resume: bool, overwrite: bool) -> None:
-        self.path, self._resume, self._overwrite = path, resume, overwrite
-        self._check()
+        self.path, self._resume = path, resume
+        if path.exists() and not path.is_dir():
+            raise OptionError(f"{path} is a file. Name a folder to write to.")
+        self._state = self._find_state()
+        if overwrite or (resume and self._state):
+            return
+        if self._state:
+            raise OptionError(f"{path} holds a run. Continue it with --resume, or replace it with --overwrite.")
+        if {entry.name for entry in path.glob("*")} - {_LOCK_FILE, DRAFTS}:
+            problem = "has no run to resume" if resume else "is not empty"
+            raise OptionError(f"{path} {problem}. Name another folder, or write in it with --overwrite.")
 
     def saved(self) -> tuple[Run | None, dict[str, Tensor]]:
         """The run to resume, if any. One that was killed early on has saved nothing, and simply starts again."""
-        state = self.path / STATE_FILE
-        return read_state(state) if self._resume and state.exists() else (None, {})
+        return read_state(self.path / STATE_FILE) if self._resume and self._state else (None, {})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
+        """Makes the folder, and keeps other runs out of it."""
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / _LOCK_FILE).acquire(blocking=False)
         except Timeout:
             raise OptionError(f"another run is training in {self.path}") from None
+        except OSError as error:
+            raise OptionError(f"cannot write in {self.path}: {error.strerror or error}") from None
         with lock:
-            self._check()
+            if self._find_state() != self._state:
+                raise OptionError(f"another run has saved in {self.path} since this one started")
             yield
 
     def begin(self, run: Run) -> None:
@@ -72,13 +85,5 @@ class Folder:
                 f"cannot save in {self.path}: {error.strerror or error}. Any earlier save is kept, for --resume."
             ) from error
 
-    def _check(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise OptionError(f"{self.path} is a file. Name a folder to write to.")
-        names = {path.name for path in self.path.glob("*")} - {_LOCK_FILE, DRAFTS}
-        if self._overwrite or not names or (self._resume and STATE_FILE in names):
-            return
-        if STATE_FILE in names:
-            raise OptionError(f"{self.path} holds a run. Continue it with --resume, or replace it with --overwrite.")
-        problem = "has no run to resume" if self._resume else "is not empty"
-        raise OptionError(f"{self.path} {problem}. Name another folder, or write in it with --overwrite.")
+    def _find_state(self) -> WeightFile | None:
+        return WeightFile.at(state) if (state := self.path / STATE_FILE).is_file() else None

@@ -84,9 +84,12 @@ class Loop:
 
     def _require_finite(self, value: float, what: str) -> None:
         if not math.isfinite(value):
-            done = len(self.history.losses)
-            remedy = f"Lower --lr from {self.schedule.settings.lr:g}" if done else "Try `deltaloom check` on the model"
-            raise TrainingError(f"the {what} is {value} after {done} steps. Any earlier save is kept. {remedy}.")
+            if not (done := len(self.history.losses)):
+                raise TrainingError(f"the {what} is {value} before any update. Try `deltaloom check` on the model.")
+            raise TrainingError(
+                f"the {what} is {value} after step {done}, so the run has diverged. Any earlier save is kept. "
+                f"Start again with an --lr below {self.schedule.settings.lr:g}."
+            )
 
 
 def _scored(samples: Sequence[Sample]) -> int:

@@ -20,8 +20,8 @@ from deltaloom.plan.inputs import Capacity
 from tests.backends.harness import assert_same_bits, reference
 from tests.backends.test_invariance import HYBRID, LLAMA, MOE, seeded_tensors
 
-CAPACITY = Capacity(context=64, slots=3, pages=3, rows=80, outputs=80)
-TOKENS = np.random.default_rng(0).integers(HYBRID.vocab, size=25).tolist()  # Thrice is enough for a slab product.
+CAPACITY = Capacity(context=64, slots=3, pages=3, rows=100, outputs=100)
+TOKENS = np.random.default_rng(0).integers(HYBRID.vocab, size=33).tolist()  # Thrice, they fill two blocks of rows.
 tensors_of = cache(seeded_tensors)
 
 
@@ -43,10 +43,10 @@ def ranks_of(adapters):
     return [{name: len(lora.down) for name, lora in adapter.items()} for adapter in adapters]
 
 
-def load(backend, spec, adapters, tensors=None):
+def load(backend, spec, adapters, tensors=None, threads=2):
     tensors = tensors or tensors_of(spec)
     base, ranks = build_plan(spec, tensors, CAPACITY), ranks_of(adapters)
-    return closing(backend(with_adapters(base, ranks), tensors | adapter_tensors(base, ranks, adapters)))
+    return closing(backend(with_adapters(base, ranks), tensors | adapter_tensors(base, ranks, adapters), threads))
 
 
 def logits(program, numbers, start=0, stop=None):
@@ -78,7 +78,7 @@ def test_an_adapter_gives_the_logits_of_its_merged_weights(spec):
 
 def test_a_row_has_the_same_bits_whatever_adapters_are_beside_it_or_loaded(any_backend):
     adapters = two_adapters(HYBRID)
-    with load(any_backend, HYBRID, adapters) as program:
+    with load(any_backend, HYBRID, adapters, threads=5) as program:
         mixed = logits(program, [0, 1, 2])
         cuts = (0, 7), (7, 8), (8, 9), (9, 11)
         chunked = np.concatenate([logits(program, [2, 0, 1], *cut) for cut in cuts], axis=1)

@@ -200,11 +200,14 @@ def _expert_matmul(isa: Isa, threads: int, matrices: Mapping[str, DType], n: Siz
 
 def _adapted_matmul(isa: Isa, threads: int, dtype: DType, n: Sizes) -> Launch:
     few, product = (_matmul(isa, threads, dtype, {**n, "rows": rows}) for rows in (1, n["rows"]))
+    strips = -(-n["width"] // (isa.panel * isa.streaming.streams))
+    block_rows = product_rows(isa, threads, max(n["rows"], 1), strips)
     return Launch(
         variant("adapters.adapted_matmul", panels_of(isa, F16)),
-        -(-n["width"] // (isa.panel * isa.streaming.streams)) * bool(n["rows"]),
+        strips * -(-n["rows"] // block_rows),
         8 * MATMUL_WORDS + max(few.scratch_bytes, product.scratch_bytes),
         product.split,
+        extra={"block_rows": block_rows},
         callees={"few": few.variant, "many": product.variant},
     )
 

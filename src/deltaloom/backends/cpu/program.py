@@ -144,9 +144,4 @@ class CpuProgram(HostProgram):
 def _models(plan: Plan) -> dict[Step, Step]:
     """For each step, the first that differs from it in nothing but its buffers' names. Layers repeat."""
     first: dict[object, Step] = {}
-
-    def form(step: Step) -> object:
-        ports = ((port.name, plan.buffers[name].dtype, plan.buffers[name].shape) for port, name in step.bound())
-        return step.kernel, *step.params.items(), *ports
-
-    return {step: first.setdefault(form(step), step) for step in plan.steps}
+    return {step: first.setdefault(plan.form(step), step) for step in plan.steps}

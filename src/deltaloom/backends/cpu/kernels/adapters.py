@@ -2,7 +2,7 @@
 
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.kernels.experts import multiply
-from deltaloom.backends.cpu.kernels.matmul import finish
+from deltaloom.backends.cpu.kernels.matmul import finish, prefetch_ends
 from deltaloom.backends.cpu.kernels.rows import rms_norm_row
 from deltaloom.backends.cpu.panels import FloatPanels
 from deltaloom.backends.cpu.tiling import DOWN_ROWS, SLAB_PANELS
@@ -133,27 +133,38 @@ def adapted_matmul(
     rows: int,
     width: int,
     depth: int,
+    block_rows: int,
     few: int,
     many: int,
 ) -> None:
     """Calls the plain product by address, as an expert's does, and finishes its columns while they are in the cache.
 
-    An item is a strip of columns.
+    An item is a strip of columns in a block of rows.
     """
     isa, absent = panels.isa, rows_of(view_at(0, F32), 0)
     strip, sums = isa.panel * isa.streaming.streams, rows_of(typed(scratch, F32), isa.panel)
-    end = min(stop * strip, width)
-    at_once = width if rows <= isa.streaming.most_rows else SLAB_PANELS * isa.panel
-    for first in range(start * strip, end, at_once):
-        last, matrix, row = min(first + at_once, end), rows_from(weight, first // isa.panel), 0
-        multiply(isa, few, many, typed(scratch, I64), x, matrix, absent, y + first, (rows, last - first, depth))
-        while row < rows:
-            count, place = _run(adapters, row, rows, isa.tile_rows), places[adapters[row]]
+    strips, at_once = (
+        (width + strip - 1) // strip,
+        width if rows <= isa.streaming.most_rows else SLAB_PANELS * isa.panel,
+    )
+    while start < stop:
+        row, first = start // strips * block_rows, start % strips * strip
+        end, last = min(row + block_rows, rows), min(first + min(at_once, (stop - start) * strip), width)
+        start += (last - first + strip - 1) // strip
+        matrix, results, shape = (
+            rows_from(weight, first // isa.panel),
+            rows_from(y, row),
+            (end - row, last - first, depth),
+        )
+        multiply(isa, few, many, typed(scratch, I64), rows_from(x, row), matrix, absent, results + first, shape)
+        while row < end:
+            count, place = _run(adapters, row, end, isa.tile_rows), places[adapters[row]]
             inputs, factors = rows_from(low, row) + place[LORA_COLUMN], rows_from(up, place[LORA_START])
             for column in range(first, last, isa.panel):
                 if count > 1:
-                    base = _load_rows(rows_from(y, row), column, isa.panel, isa.tile_rows, width)
-                    store(sums, 0, _add_up(base, inputs, factors + column, place[LORA_RANK]))
+                    prefetch_ends(panels, row + count, column, residual, gate, y)
+                    tile = _load_rows(rows_from(y, row), column, isa.panel, isa.tile_rows, width)
+                    store(sums, 0, _add_up(tile, inputs, factors + column, place[LORA_RANK]))
                 else:
                     single = _load_rows(rows_from(y, row), column, isa.panel, 1, width)
                     store(sums, 0, _add_up(single, inputs, factors + column, place[LORA_RANK]))

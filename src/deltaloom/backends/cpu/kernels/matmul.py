@@ -105,7 +105,7 @@ def slab_matmul(
                     sums = rows_from(all_sums, (panel - group) * tiles * tile_rows + first)
                     before = load(sums, 0, lanes, tile_rows) if block else full(0, lanes, tile_rows)
                     if block + count == blocks:
-                        _prefetch_ends(panels, first, panel * lanes, residual, gate, y)
+                        prefetch_ends(panels, first, panel * lanes, residual, gate, y)
                     store(sums, 0, _multiply_slab(panels, before, rows_from(columns, first), scratch, count))
                     if block + count == blocks:
                         real_rows = min(tile_rows, rows - first)
@@ -158,7 +158,7 @@ def _unpack(panels: Panels, packed: View, slab: View, blocks: int) -> None:
 
 
 @routine
-def _prefetch_ends(panels: Panels, first: int, column: int, residual: View, gate: View, y: View) -> None:
+def prefetch_ends(panels: Panels | FloatPanels, first: int, column: int, residual: View, gate: View, y: View) -> None:
     other = residual if present(residual) else gate
     for row in range(first, first + panels.isa.tile_rows):
         prefetch(y[row], column, panels.isa.panel, True)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from deltaloom.formats.safetensors_file import Outgoing, write_safetensors
 from tests.formats import adapters
 from tests.formats.adapters import peft_tensors, random_adapter, write_model, write_peft
 from tests.formats.test_corrupt import ODD_VALUES, scrambled
+from tests.train.gradients import seeded_adapter
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -190,3 +192,13 @@ def reads(folder, source):
     for name, lora in adapter.items():
         assert (len(lora.up), lora.down.shape[1]) == source.tensors[name].shape and np.isfinite(np.float32(lora.scale))
     return True
+
+
+def test_writing_holds_no_second_copy_of_an_adapter(models, tmp_path):
+    source = open_checkpoint(models["qwen3_next-yarn"][0])
+    adapter = seeded_adapter(source, rank=256)
+    tracemalloc.start()
+    write_adapter(tmp_path, adapter, source)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < sum(lora.down.nbytes + lora.up.nbytes for lora in adapter.values()) / 2

@@ -1,8 +1,9 @@
 """LoRA adapters, which are in PEFT's format on disk and in the order of the model's own matrices in memory."""
 
 import json
+import math
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from deltaloom.formats.checkpoint import ModelFiles
 from deltaloom.formats.dtypes import F32
 from deltaloom.formats.hf_config import load_config
 from deltaloom.formats.peft_config import MERGE_IN_PEFT, check_plain_lora, lora_settings, ranks_and_scales
-from deltaloom.formats.peft_modules import Module, peft_modules
+from deltaloom.formats.peft_modules import Indices, Module, peft_modules
 from deltaloom.formats.safetensors_file import Outgoing, TensorEntry, read_header, write_safetensors
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
@@ -50,6 +51,7 @@ class Lora:
 
 
 Adapter = Mapping[str, Lora]  # By canonical matrix name, with rows and columns in that matrix's order.
+_Parts = list[tuple[Indices, Lora]]  # Of one module: the rows that each adapted matrix has in it, and its LoRA.
 
 
 @dataclass(frozen=True)
@@ -85,29 +87,33 @@ def write_adapter(folder: Path, adapter: Adapter, source: ModelFiles) -> None:
     modules = {name: module for name, module in peft_modules(source.spec).items() if module.rows.keys() & adapter}
     if not adapter or adapter.keys() - {name for module in modules.values() for name in module.rows}:
         raise ValueError("an adapter should change some of the model's projections, and nothing else")
-    joined = {name: _joined(module, adapter) for name, module in modules.items()}
-    factors = {
-        f"{_WRAPPER}model.{name}.lora_{letter}.weight": Outgoing(F32.name, factor.shape, factor.nbytes, [factor])
-        for name, lora in joined.items()
-        for letter, factor in (("A", lora.down), ("B", lora.up))
-    }
-    settings = lora_settings(source.name, {name: (len(lora.down), lora.scale) for name, lora in joined.items()})
+    factors, settings = {}, {}
+    for name, module in modules.items():
+        parts = [(at, adapter[part]) for part, at in module.rows.items() if part in adapter]
+        rank, scale = sum(len(lora.down) for _, lora in parts), max((lora.scale for _, lora in parts), key=abs)
+        settings[name] = rank, scale
+        for letter, shape, pieces in (
+            ("A", (rank, module.depth), _joined_down(module, parts)),
+            ("B", (module.width, rank), _joined_up(module, parts, rank, scale)),
+        ):
+            key = f"{_WRAPPER}model.{name}.lora_{letter}.weight"
+            factors[key] = Outgoing(F32.name, shape, F32.size(math.prod(shape)), pieces)
     write_safetensors(folder / WEIGHTS_FILE, factors, {_VERSION_KEY: _VERSION})
-    (folder / CONFIG_FILE).write_bytes(json.dumps(settings, indent=2).encode() + b"\n")
+    (folder / CONFIG_FILE).write_bytes(json.dumps(lora_settings(source.name, settings), indent=2).encode() + b"\n")
 
 
-def _joined(module: Module, adapter: Adapter) -> Lora:
-    """The module's LoRA, in transformers' order. Each part of a fused module takes its own share of the rank."""
-    parts = [(at, adapter[name]) for name, at in module.rows.items() if name in adapter]
-    rank, scales = sum(len(lora.down) for _, lora in parts), [lora.scale for _, lora in parts]
-    scale = max(scales, key=abs)
-    down, up = np.zeros((rank, module.depth), np.float32), np.zeros((module.width, rank), np.float32)
-    start = 0
+def _joined_down(module: Module, parts: _Parts) -> Iterator[NDArray[np.float32]]:
+    """In transformers' order. Like `_joined_up`, it makes no copy until the file asks for it."""
+    return (lora.down.astype(np.float32, copy=False).take(np.argsort(module.columns), axis=1) for _, lora in parts)
+
+
+def _joined_up(module: Module, parts: _Parts, rank: int, scale: float) -> Iterator[NDArray[np.float32]]:
+    """Each part of a fused module takes its own share of the rank."""
+    up, start = np.zeros((module.width, rank), np.float32), 0
     for at, lora in parts:
         share = slice(start, start := start + len(lora.down))
-        down[share, module.columns] = lora.down
         up[at, share] = lora.up if lora.scale == scale else lora.up * (lora.scale / scale)
-    return Lora(down, up, scale)
+    yield up
 
 
 def _open(folder: Path, spec: ModelSpec) -> list[_StoredLora]:

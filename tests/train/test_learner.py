@@ -1,11 +1,13 @@
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from deltaloom import LLM
 from deltaloom.errors import OptionError, PlanError
-from deltaloom.formats.adapter import projections
+from deltaloom.formats.adapter import projections, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.training import LoraShape
@@ -14,6 +16,7 @@ from deltaloom.train.optimizer import AdamW
 from deltaloom.train.sizing import fit_training
 from tests.backends.harness import assert_same_bits
 from tests.conftest import TINY
+from tests.formats.adapters import write_model
 from tests.train import gradients
 from tests.train.gradients import ROWS, SAMPLES, full_gradients, lora_learner, seeded_adapter
 
@@ -49,6 +52,60 @@ def test_samples_packed_together_have_the_losses_and_gradients_that_they_have_ap
     assert losses == own_losses
     for name, gradient in apart.items():
         np.testing.assert_allclose(together[name], gradient, rtol=0, atol=1e-4 * np.abs(gradient).max(), err_msg=name)
+
+
+@pytest.mark.parametrize("from_gguf", [False, True])
+def test_what_is_learnt_on_one_container_is_served_on_the_other_though_their_heads_lie_differently(tmp_path, from_gguf):
+    models = write_model(tmp_path, "qwen3_5_moe")
+    source, tokens = open_checkpoint(models[from_gguf]), SAMPLES[0].tokens[:16]
+    assert source.spec.gdn.value_heads > source.spec.gdn.key_heads > 1
+    assert source.spec.gdn.head_order == ("tiled" if from_gguf else "grouped")
+    prefixes = [Sample(tokens[: last + 1], np.arange(last + 1) == last) for last in range(1, len(tokens))]
+    adapter = {name: lora for name, lora in seeded_adapter(source).items() if "linear_attn" in name}
+    with closing(lora_learner(source, adapter, ROWS)) as learner:
+        before = learner.learn(prefixes, 1)
+        AdamW(learner, 0).step(0.02, 1)
+        after = learner.losses(prefixes)
+        (folder := tmp_path / "adapter").mkdir()
+        write_adapter(folder, learner.adapter(), source)
+    with LLM(models[not from_gguf], adapter=folder, device="reference", slots=1, context=32) as llm:
+        logits = llm.logits(tokens.tolist())[:-1]
+    assert np.mean(after) < np.mean(before) - 1
+    assert np.logaddexp.reduce(logits, 1) - logits[range(len(logits)), tokens[1:]] == pytest.approx(after, abs=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "layers", "rank", "matrices"),
+    [
+        ("qwen3_5_moe", 2, 1, ""),
+        ("qwen3_5_moe", 2, 3, "1.mlp.down"),
+        ("qwen3_5_moe", 2, 256, "in_proj_b"),
+        ("qwen3", 1, 5, "k_proj"),
+    ],
+)
+def test_awkward_sizes_give_the_references_gradients_whatever_earlier_passes_left(
+    tmp_path, model, layers, rank, matrices
+):
+    source = open_checkpoint(gradients.folder_of(model, tmp_path))
+    source = replace(source, spec=replace(source.spec, layers=source.spec.layers[:layers]))
+    adapter = {name: lora for name, lora in seeded_adapter(source, rank, 0.02).items() if matrices in name}
+    tokens, scored = SAMPLES[0].tokens, np.arange(ROWS) > 0
+    one, two, odd, long = (Sample(tokens[:length], scored[:length]) for length in (1, 2, 13, 19))
+
+    def learnt(learner):
+        for samples in [one], [two], [replace(two, scored=np.zeros(2, bool)), one, odd]:
+            learner.learn(samples, 1)
+        return np.concatenate([gradient.array().ravel() for gradient in learner.gradients().values()])
+
+    with (
+        closing(lora_learner(source, adapter, 19, device="reference")) as reference,
+        closing(lora_learner(source, adapter, 19)) as learner,
+    ):
+        expected, first = learnt(reference), learnt(learner)
+        np.testing.assert_allclose(first, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+        learner.learn([long], np.nan)
+        AdamW(learner, 0).step(1, 1)  # It only clears the gradient.
+        assert_same_bits(learnt(learner), first)
 
 
 def test_a_tight_budget_recomputes_layers_and_changes_no_bit():

@@ -33,7 +33,8 @@ from random_gguf import SIZES, text_config, write_standin
 from deltaloom import LLM
 from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.backends.vulkan import shaders
-from deltaloom.backends.vulkan.device import Dispatch, Gpu, best_adapter, default_gpu
+from deltaloom.backends.vulkan.choice import best_adapter
+from deltaloom.backends.vulkan.device import Dispatch, Gpu, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE, Tile
 from deltaloom.formats.checkpoint import open_checkpoint

@@ -31,7 +31,7 @@ def has_real_gpu() -> bool:
     if not find_spec("wgpu") or (sys.platform == "linux" and not any(any(Path("/dev").glob(n)) for n in _GPU_FILES)):
         return False
     with suppress(DeviceError):
-        from deltaloom.backends.vulkan.device import best_adapter, is_software
+        from deltaloom.backends.vulkan.choice import best_adapter, is_software
 
         return not is_software(best_adapter())
     return False

@@ -12,7 +12,8 @@ from deltaloom import LLM, DeviceError, OptionError
 from deltaloom.backends import load, selftest
 from deltaloom.backends.load import Card
 from deltaloom.backends.vulkan import shaders
-from deltaloom.backends.vulkan.device import best_adapter, default_gpu, is_software
+from deltaloom.backends.vulkan.choice import best_adapter, is_software
+from deltaloom.backends.vulkan.device import default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.engine import sizing
 from deltaloom.engine.sizing import CARD_RESERVE_BYTES, SAFE_SHARE, fit

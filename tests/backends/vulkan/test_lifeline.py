@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from deltaloom.backends.vulkan.device import best_adapter, is_software
+from deltaloom.backends.vulkan.choice import best_adapter, is_software
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="a panic raises no signal there")
 

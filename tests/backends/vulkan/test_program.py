@@ -19,7 +19,8 @@ from deltaloom.backends.program import Span
 from deltaloom.backends.step import Carry, Chunk, Draw, run_step, write_batch
 from deltaloom.backends.tally import ROUND_ROWS, HostTally
 from deltaloom.backends.vulkan import heaps, shaders
-from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, best_adapter, default_gpu
+from deltaloom.backends.vulkan.choice import best_adapter
+from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE
 from deltaloom.engine import sizing

@@ -1,7 +1,5 @@
-"""One GPU: its memory, its queue, and its failure. Only it, `lifeline`, `passes` and `shaders` know wgpu."""
+"""One GPU: its memory, its queue, and its failure."""
 
-import logging
-import os
 import platform
 import sys
 import threading
@@ -15,9 +13,9 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 from wgpu.backends.wgpu_native._ffi import lib
-from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from deltaloom.backends.vulkan import heaps
+from deltaloom.backends.vulkan.choice import best_adapter, is_software
 from deltaloom.backends.vulkan.lifeline import Lifeline
 from deltaloom.backends.vulkan.passes import MOST_QUERIES, Queries, encode
 from deltaloom.backends.vulkan.tuning import HARDWARE, SOFTWARE, Tuning
@@ -26,16 +24,11 @@ from deltaloom.errors import DeviceError
 STAGING_BYTES = 4 << 20  # Each of the buffers that reads and copies pass through.
 PASSING_BYTES = STAGING_BYTES - 16  # At once. The rest is for the number of a read.
 UNSENT_BYTES = 32 << 20  # wgpu keeps a copy of what is written until the GPU has taken it.
-PREFERENCE = "DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"
 LEAST_LIMITS = {
     "max-compute-invocations-per-workgroup": 256,
     "max-compute-workgroup-storage-size": 32 << 10,
     "max-storage-buffers-per-shader-stage": 24,
 }
-NO_DRIVER = (
-    "no GPU was found; install its Vulkan driver and the loader "
-    "(on Debian and Ubuntu: libvulkan1, with mesa-vulkan-drivers or NVIDIA's driver)"
-)
 
 
 class Range(NamedTuple):
@@ -237,23 +230,6 @@ class Gpu:
                 return self.device.create_buffer(size=size, usage=usage)
             except wgpu.GPUError as error:  # This one failure harms nothing.
                 raise DeviceError(f"the GPU {self.name} is out of memory; try a smaller --context") from error
-
-
-def is_software(adapter: Any) -> bool:
-    return bool(adapter.info["adapter_type"] == "CPU")
-
-
-@cache
-def best_adapter() -> Any:
-    logging.getLogger("wgpu").setLevel(logging.ERROR)  # It warns of windows and displays, which we never use.
-    if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa would look for the desktop's GPU, and print errors on finding none.
-        os.environ.setdefault("NODEVICE_SELECT", "1")
-    with suppress(RuntimeError):  # Another user of wgpu in this process came first.
-        set_instance_extras(backends=["Vulkan", "Metal"], flags=["Empty"])
-    adapters = [found for found in wgpu.gpu.enumerate_adapters_sync() if found.info["backend_type"] != "OpenGL"]
-    if not adapters:
-        raise DeviceError(NO_DRIVER)
-    return min(adapters, key=lambda adapter: PREFERENCE.index(adapter.info["adapter_type"]))
 
 
 @cache

@@ -115,6 +115,7 @@ def table(results: dict[str, Report]) -> str:
         "|---|---|--:|--:|--:|--:|--:|",
         *map(str, counted + apart),
         "",
+        "- `run`, the streams and the conversation have each engine's default drafting: on in ours, off in llama.cpp.",
     ]
     if counted:
         mean = geometric_mean(row.ratio for row in counted)

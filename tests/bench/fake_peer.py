@@ -16,8 +16,7 @@ if "--version" in sys.argv:
     sys.exit()
 """
 BENCH = """
-prompts, answer = (sys.argv[sys.argv.index(flag) + 1] for flag in ("-p", "-n"))
-tests = zip([*prompts.split(","), answer], ([1], [1, 50, 51], [20]))
+tests = zip((sys.argv[sys.argv.index(flag) + 1] for flag in ("-p", "-n")), ([1, 50, 51], [20]))
 print(json.dumps([{"samples_ts": rates} for length, rates in tests if int(length)]))
 """
 BATCHED_BENCH = 'print(json.dumps({"speed_pp": 40, "speed_tg": 10}))'

@@ -11,10 +11,10 @@ MODEL = Path("model.gguf")
 HELLO = Question("Hello", chat=True)
 
 
-def test_a_speed_is_the_median_after_a_short_warm_up_with_our_threads_and_flash_attention(tmp_path):
+def test_a_speed_is_the_median_after_its_own_warm_up_with_our_threads_and_flash_attention(tmp_path):
     fake = fake_peer(tmp_path)
     assert Peer(tmp_path, MODEL, 3).rates(512, 64, repeats=3) == [50, 20]
-    assert "-m model.gguf -t 3 -fa on -dev none -p 16,512 -n 64 -r 3 --no-warmup" in fake.calls()[-1]
+    assert fake.calls()[-1] == "-m model.gguf -t 3 -fa on -dev none -p 512 -n 64 -r 3 -o json"
 
 
 def test_the_peer_quantises_its_kv_when_we_do(tmp_path):

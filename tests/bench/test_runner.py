@@ -31,7 +31,7 @@ def test_a_size_sets_the_prompt_of_both_engines_and_a_short_one_is_repeated(tmp_
         *[("prefill of 9 tokens", 50), ("decode of 2 tokens", 20)],
         *[("prefill of 11 tokens", 40), ("decode of 2 tokens after it", 10)],
     ]
-    for call, flags in zip(fake.calls()[1:], ["16,7 -n 0 -r 2", "16,9 -n 2 -r 1", "-npp 11 -ntg 2"], strict=True):
+    for call, flags in zip(fake.calls()[1:], ["-p 7 -n 0 -r 2", "-p 9 -n 2 -r 1", "-npp 11 -ntg 2"], strict=True):
         assert flags in call
 
 

@@ -22,7 +22,6 @@ from deltaloom.options import Kv
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.005  # Finer polling would take more time from the loading server than it saves.
 READY_SECONDS = 600
-WARM_UP = 16  # Tokens, as in llama-batched-bench. llama-bench's own warm-up would be the whole prompt.
 
 _GREEDY = {"temperature": 0, "ignore_eos": True}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -115,9 +114,12 @@ class Peer:
         )
 
     def rates(self, prompt: int, answer: int, repeats: int = 1) -> list[float]:
-        """Median tokens a second in a prompt, and in an answer from an empty context. A length of 0 is left out."""
-        tests = ["-p", f"{WARM_UP},{prompt}", "-n", answer, "-r", repeats, "--no-warmup", "-o", "json"]
-        return self._rates("llama-bench", tests, lambda report: [median(test["samples_ts"]) for test in report[1:]])
+        """Median tokens a second in a prompt, and in an answer from an empty context. A length of 0 is left out.
+
+        Each test has a new context, so only llama-bench's own warm-up, of the whole prompt, touches its memory first.
+        """
+        tests = ["-p", prompt, "-n", answer, "-r", repeats, "-o", "json"]
+        return self._rates("llama-bench", tests, lambda report: [median(test["samples_ts"]) for test in report])
 
     def rates_in_one_pass(self, prompt: int, answer: int) -> list[float]:
         """Tokens a second in a prompt, and in the answer after it. llama-bench would compute the prompt for each."""

@@ -23,7 +23,12 @@ def test_the_command_prints_one_object_and_writes_a_trace(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--device", "reference"], "is not timed"), (["--context", "100"], "needs a context of 545")],
+    [
+        (["--device", "reference"], "is not timed"),
+        (["--context", "100"], "needs a context of 545"),
+        (["--train", "--steps", "5"], "--steps has no part in training"),
+        (["--train", "--tokens", "8", "--context", "99"], "give one"),
+    ],
 )
 def test_a_mistake_is_one_message(arguments, message):
     result = profile(*arguments)

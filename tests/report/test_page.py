@@ -1,6 +1,8 @@
+import json
 from dataclasses import replace
 from html.parser import HTMLParser
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,13 @@ def test_names_from_a_file_or_a_driver_stay_text_and_nothing_is_fetched(report):
 def test_a_page_with_no_limits_has_all_but_the_roofline(report):
     texts = Parsed(page(report, None)).texts
     assert {"Memory map", "Gated DeltaNet layer", "Attention layer"} <= set(texts) and "Roofline" not in texts
+
+
+def test_a_config_of_the_shortest_context_has_a_page(tmp_path):
+    config = json.loads((Path(__file__).parents[1] / "data" / "tiny-hybrid" / "config.json").read_text())
+    config.get("text_config", config)["max_position_embeddings"] = 1
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    assert "this plan" in Parsed(page(report_plan(str(path), {"device": "cpu"}), LIMITS)).texts
 
 
 def test_no_two_buffers_of_the_map_share_memory_at_one_time(device):

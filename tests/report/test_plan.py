@@ -9,7 +9,7 @@ from deltaloom.report import speed
 from deltaloom.report.limits import Limits
 from deltaloom.report.plan import report_plan
 from deltaloom.report.steps import fold, kernel_table, steps_as_dicts
-from deltaloom.report.text import steps_text
+from deltaloom.report.text import plan_text, steps_text
 
 OPTIONS = {"context": 1024, "slots": 2, "snapshots": 1}
 
@@ -24,6 +24,10 @@ def test_folded_layers_stand_for_every_step(report):
     assert sum(len(block.steps) * (len(block.layers) or 1) for block in blocks) == len(report.fused.steps)
     assert any(len(block.layers) > 1 for block in blocks)
     assert replace(blocks[0], layers=[0, 1, 2, 4, 8, 9]).title == "model: layers 0-2, 4, 8-9"
+
+
+def test_a_models_name_cannot_pass_for_a_row(report):
+    assert plan_text(replace(report, model="a\ntotal\u2028b")).splitlines()[0].startswith("a total b | device: cpu")
 
 
 def test_a_step_has_its_condition_its_shapes_and_code_for_each_batch(report):

@@ -15,6 +15,7 @@ from deltaloom.engine.sizing import fit
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.plan.inputs import Extent
+from deltaloom.report.charts import roofline
 from deltaloom.report.profile import report_profile
 from deltaloom.report.profile_text import profile_text
 from deltaloom.report.sections import section
@@ -57,6 +58,19 @@ def test_the_rows_fill_the_time_from_the_first_token_to_the_last_run(report):
     assert report.sections[0].measured_seconds <= report.sections[0].wall_seconds
     assert decode.overheads["Python"] > 0 and decode.overheads["barrier waits"] > 0
     assert all(row.kernel.label in profile_text(report) for row in decode.rows)
+
+
+def test_the_roofline_gives_a_kernel_the_share_that_the_table_does(on_cpu):
+    decode = on_cpu.sections[1]
+    row = next(row for row in decode.rows if row.op_rate)
+    (dot,) = roofline([replace(decode, rows=[row], wall_seconds=4 * row.seconds)], on_cpu.limits).dots
+    assert "25.0% of decode" in dot.tooltip
+
+
+def test_a_servers_cache_folder_is_left_alone(tmp_path):
+    options = {"device": "cpu", "draft": "off", "cache_dir": str(tmp_path / "cache")}
+    assert report_profile("demo", options, TOKENS, 1, silent).sections[0].tokens == TOKENS
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_verify_has_the_drafts_rows_and_the_head_that_guessed_them(on_cpu):

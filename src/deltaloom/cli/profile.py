@@ -10,6 +10,7 @@ from deltaloom.cli.arguments import AsJson, Model, with_option_groups
 from deltaloom.cli.loading import show_progress
 from deltaloom.cli.plan import Full, Html, Rank, Train, checked, output_file
 from deltaloom.cli.terminal import printable
+from deltaloom.errors import OptionError
 from deltaloom.options import EngineOptions
 
 
@@ -20,7 +21,9 @@ def profile(
     tokens: Annotated[
         int | None, typer.Option(min=2, help="Tokens of the prompt, or of a pass with --train. Default: 512.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Tokens to decode after it, and then again with drafts.")] = 32,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Tokens to decode after it, and then again with drafts. Default: 32.")
+    ] = None,
     trace: Annotated[Path | None, output_file("Write a trace for ui.perfetto.dev.")] = None,
     html: Html = None,
     train: Train = False,
@@ -34,21 +37,23 @@ def profile(
     Verify has 3 drafts unless --draft gives a number, and --draft off leaves it out.
     """
     from deltaloom.report.plan import PREFILL_TOKENS, report_plan
-    from deltaloom.report.profile import report_profile
+    from deltaloom.report.profile import DECODE_STEPS, report_profile
     from deltaloom.report.profile_text import profile_text
     from deltaloom.report.trace import write_trace
     from deltaloom.report.training import report_training
     from deltaloom.report.training_profile import profile_training
 
     options, rank = checked(engine, train, rank, full)
-    if train and tokens:
-        options["context"] = tokens
+    if train and steps:
+        raise OptionError("--steps has no part in training, so it cannot go with --train")
+    if train and tokens and options.setdefault("context", tokens) != tokens:
+        raise OptionError("with --train, --tokens and --context are both the length of the pass; give one")
     planned = html and (report_training(model, options, rank) if train else report_plan(model, options))
     with show_progress() as progress:
         if train:
             report = profile_training(model, options, rank, progress)
         else:
-            report = report_profile(model, options, tokens or PREFILL_TOKENS, steps, progress)
+            report = report_profile(model, options, tokens or PREFILL_TOKENS, steps or DECODE_STEPS, progress)
     if trace:
         with trace.open("w", encoding="utf-8") as file:
             write_trace(report.sections, file)

@@ -85,6 +85,6 @@ class Blueprint(ABC, Generic[Fitted]):
 
 
 def doublings(low: int, high: int) -> list[int]:
-    """From `low`, two to each doubling, and then `high`."""
-    powers = (low << shift for shift in range(high.bit_length()))
+    """From `low` or 1, two to each doubling, and then `high`."""
+    powers = (max(low, 1) << shift for shift in range(high.bit_length()))
     return [*(size for power in powers for size in (power, power * 3 // 2) if size < high), high]

@@ -9,7 +9,8 @@ from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Extent
 from deltaloom.report.blueprint import Blueprint
 from deltaloom.report.limits import Limits
-from deltaloom.report.sections import Row
+from deltaloom.report.sections import Section
+from deltaloom.report.speed import Forecast
 from deltaloom.report.steps import buffer_text
 from deltaloom.report.work import kind_of
 
@@ -34,6 +35,11 @@ class Axis:
     def __call__(self, value: float) -> float:
         share = (self.scale(value) - self.scale(self.low)) / (self.scale(self.high) - self.scale(self.low))
         return round(self.start + share * (self.stop - self.start), 1)
+
+    @property
+    def text_line(self) -> float:
+        """The factor that clears a line of text, on a logarithmic axis."""
+        return math.pow(self.high / self.low, 0.035)
 
 
 class Line(NamedTuple):
@@ -95,12 +101,12 @@ def bytes_text(nbytes: float) -> str:
     return f"{value:.{3 if value < 999 else 4}g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def roofline(workloads: Mapping[str, Sequence[Row]], limits: Limits) -> Chart:
-    """A dot's area is its kernel's share of the workload's time."""
+def roofline(workloads: Sequence[Section | Forecast], limits: Limits) -> Chart:
+    """A dot's area is its kernel's share of the workload's wall time, as in a profile's table."""
     spots = [
-        (row.seconds / sum(each.seconds for each in rows), row.cost.total_ops / row.cost.total_bytes, row, name)
-        for name, rows in workloads.items()
-        for row in rows
+        (row.seconds / each.wall_seconds, row.cost.total_ops / row.cost.total_bytes, row, each.name)
+        for each in workloads
+        for row in each.rows
         if row.op_rate
     ]
     spots = sorted((spot for spot in spots if spot[0] >= LEAST_SHARE), key=lambda spot: -spot[0])
@@ -110,11 +116,11 @@ def roofline(workloads: Mapping[str, Sequence[Row]], limits: Limits) -> Chart:
     up = [spot[2].op_rate for spot in spots] + [left * limits.read_bytes, *peaks.values()]
     x = _log_axis("operations for each byte", left, right, 10, lambda value: f"{value:g}", _across(WIDTH))
     y = _log_axis("Gop/s", min(up) / 1.3, max(up) * 2, 10, lambda value: f"{value / 1e9:,g}", _UP)
-    chart = Chart(x, y, {name: f"series{index}" for index, name in enumerate(workloads)})
+    chart = Chart(x, y, {each.name: f"series{index}" for index, each in enumerate(workloads)})
     for name, peak in peaks.items():
         roof = [(left, left * limits.read_bytes), (peak / limits.read_bytes, peak), (right, peak)]
         chart.lines.append(Line(roof, "roof"))
-        chart.label(right, peak * 1.25, f"{name} peak")
+        chart.label(right, peak * y.text_line, f"{name} peak")
     named = set()
     for share, intensity, row, name in spots:
         rates = f"{share:.1%} of {name}, {row.byte_rate / 1e9:,.1f} GB/s, {row.op_rate / 1e9:,.1f} Gop/s"
@@ -131,16 +137,15 @@ def memory_curves(report: Blueprint[Any]) -> Chart:
     own, limit = memory.gpu_bytes or memory.total_bytes, report.fitted.limit_bytes
     tokens = [length for curve in curves.values() for length in curve]
     sizes = [own, *(nbytes for curve in curves.values() for nbytes in curve.values())]
-    x = _log_axis("tokens of context", min(tokens), max(tokens), 2, _tokens_text, _across(WIDTH))
+    x = _log_axis("tokens of context", min(tokens), max(*tokens, 2), 2, _tokens_text, _across(WIDTH))
     y = _log_axis("", min(sizes) / 1.5, max(sizes) * 1.5, 2, bytes_text, _UP)
     chart = Chart(x, y, {name: f"series{index}" for index, name in enumerate(curves)})
     chart.lines.extend(Line(list(curve.items()), chart.legend[name]) for name, curve in curves.items())
-    line = (y.high / y.low) ** 0.035  # The factor that clears a line of text.
     chart.dots.append(Dot(context, own, 5, "chosen", bytes_text(own)))
-    chart.label(context, own / line, "this plan")
+    chart.label(context, own / y.text_line, "this plan")
     if not memory.gpu_bytes and y.low < limit < y.high:
         chart.lines.append(Line([(x.low, limit), (x.high, limit)], "roof"))
-        chart.label(x.low, limit * line, f"the limit, {bytes_text(limit)}")
+        chart.label(x.low, limit * y.text_line, f"the limit, {bytes_text(limit)}")
     return chart
 
 

@@ -30,7 +30,7 @@ def page(report: Blueprint[Any], limits: Limits | None, profile: ProfileReport |
         profile=profile,
         timed=timed,
         parts=sorted(((nbytes, name) for name, nbytes in parts.items() if nbytes), reverse=True),
-        roofline=limits and charts.roofline({each.name: each.rows for each in timed}, limits),
+        roofline=limits and charts.roofline(timed, limits),
         curves=charts.memory_curves(report),
         arena=charts.memory_map(report),
     )

@@ -15,6 +15,7 @@ from deltaloom.options import EngineOptions, GenerationOptions
 from deltaloom.report.limits import Limits, measure_limits
 from deltaloom.report.sections import Section, section
 
+DECODE_STEPS = 32
 VERIFY_DEPTH = 3
 VERIFY_WORDS = 64  # Tokens that a verified answer is held to. All are in its prompt, so a lookup always has a draft.
 WARM_UP_TOKENS = 512  # Enough for the largest step.
@@ -46,7 +47,7 @@ def report_profile(model: str, options: EngineOptions, tokens: int, steps: int, 
     context = max(tokens, VERIFY_WORDS) + steps + 1
     if (options.get("context") or context) < context:
         raise OptionError(f"this profile needs a context of {context}; raise --context, or lower --tokens or --steps")
-    options = {"context": context, "slots": 1, "snapshots": 0, **options}
+    options = {"context": context, "slots": 1, **options, "snapshots": 0, "cache_dir": None}  # No prompt is cached.
     with LLM(model, progress=progress, **options | {"draft": "off"}) as llm:
         sections = list(_plain(llm, tokens, steps))
     device = sections[0].timeline.device

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from deltaloom.report.limits import Limits
 from deltaloom.report.profile import ProfileReport
 from deltaloom.report.sections import Section
-from deltaloom.report.text import limits_line, table
+from deltaloom.report.text import heading, limits_line, table
 
 
 def profile_text(report: ProfileReport) -> str:
-    blocks = [f"{report.model} | {report.hardware} | threads: {report.threads}\n{limits_line(report.limits)}"]
+    blocks = [f"{heading(report.model, report.hardware, report.threads)}\n{limits_line(report.limits)}"]
     blocks += [f"{part.name}: {summary(part)}\n{table(cells(part, report.limits))}" for part in report.sections]
     return "\n\n".join(blocks)
 

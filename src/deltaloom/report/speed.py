@@ -24,11 +24,11 @@ class Forecast:
     name: str
     tokens: int
     rows: Sequence[Row]
-    seconds: float
+    wall_seconds: float
 
     @property
     def rate(self) -> float:
-        return self.tokens / self.seconds
+        return self.tokens / self.wall_seconds
 
 
 def forecasts(report: Blueprint[Any], limits: Limits) -> list[Forecast]:

@@ -57,9 +57,8 @@ def kernel_table(report: Blueprint[Any]) -> list[Sequence[str]]:
     for step in (step for block in fold(report.fused) for step in block.steps):
         for workload, kernel in kernels_of(report, step).items():
             use = workload if workload != "train" else "backward" if "backward" in step.phase else "forward"
-            uses.setdefault((kernel.name, kernel.dtype, kernel.code.name, " ".join(kernel.code.sources)), {})[use] = (
-                None
-            )
+            key = kernel.name, kernel.dtype, kernel.code.name, " ".join(kernel.code.sources)
+            uses.setdefault(key, {})[use] = None
     rows = [(name, dtype, ", ".join(used), code, source) for (name, dtype, code, source), used in sorted(uses.items())]
     return [("kernel", "weights", "in", "code", "source"), *rows]
 

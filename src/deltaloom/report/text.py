@@ -27,7 +27,7 @@ def plan_text(report: Blueprint[Any], limits: Limits | None = None) -> str:
     if rollback_bytes(fitted.plan):
         tables.append(_stashes(fitted.plan))
     blocks = [
-        f"{report.model} | device: {fitted.device} | threads: {fitted.threads}",
+        heading(report.model, f"device: {fitted.device}", fitted.threads),
         *("\n".join(f"{a:<20}{b:>16}  {c}".rstrip() for a, b, c in rows) for rows in tables),
         table(count_cells(report)),
         table(kernel_table(report), left=4),
@@ -63,6 +63,11 @@ def count_cells(report: Blueprint[Any]) -> Cells:
     kinds = next(iter(counts.values()))
     rows = [(kind.replace("_", " "), *(f"{cost[kind]:,}" for cost in counts.values()), "") for kind in kinds]
     return [("at an empty context", *heads, ""), *rows]
+
+
+def heading(model: str, hardware: str, threads: int) -> str:
+    """One line, whatever a file or a driver calls itself."""
+    return " ".join(f"{model} | {hardware} | threads: {threads}".split())
 
 
 def limits_line(limits: Limits) -> str:

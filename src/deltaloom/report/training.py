@@ -49,7 +49,7 @@ class TrainingReport(Blueprint[TrainingFit]):
             return self.footprint.allocations({**self.fitted.plan.sizes, "rows": tokens, "context": tokens}).total()
 
         rest = self.fitted.memory.total_bytes - allocated(self.tokens)
-        lengths = doublings(max(self.tokens // 4, 1), 8 * self.tokens)
+        lengths = doublings(self.tokens // 4, 8 * self.tokens)
         return {f"{self.fitted.recomputed} recomputed": {tokens: rest + allocated(tokens) for tokens in lengths}}
 
     def choices(self) -> list[tuple[str, int, str]]:

@@ -25,10 +25,8 @@ def profile_training(model: str, options: EngineOptions, rank: int | None, progr
     report = fitted_report(source.name, source.spec, source.tensors, options, rank)
     if report.for_another_machine:
         raise OptionError("--memory is more than this machine has free")
-    fitted, adapter = (
-        report.fitted,
-        initial_adapter(source, new_settings({"rank": rank}, source.spec)) if rank else None,
-    )
+    fitted = report.fitted
+    adapter = initial_adapter(source, new_settings({"rank": rank}, source.spec)) if rank else None
     tokens = np.random.default_rng(0).integers(source.spec.vocab, size=report.tokens, dtype=np.int32)
     seconds = []
     with closing(Learner(fitted, source.tensors, adapter, progress)) as learner:

@@ -51,7 +51,6 @@ class Option:
 class ComputeOptions(TypedDict, total=False):
     """What serving and training share."""
 
-    device: Annotated[Device | None, Option("Where to compute. Default: auto, a GPU if one can run the model.")]
     threads: Annotated[int | None, Option("Compute threads. Default: one for each usable fast core.", 1, 1024)]
     memory: Annotated[
         str | int | None, Option("The memory budget, such as 6G. Default: a safe share of what is free.", size=True)
@@ -61,6 +60,7 @@ class ComputeOptions(TypedDict, total=False):
 
 
 class EngineOptions(ComputeOptions, total=False):
+    device: Annotated[Device | None, Option("Where to compute. Default: auto, a GPU if one can run the model.")]
     context: Annotated[int | None, Option("The most tokens in one sequence. Default: what fits in memory.", 2)]
     slots: Annotated[int | None, Option("Sequences in one step. Default: what fits, up to 8; 1 for run.", 1, 256)]
     kv: Annotated[Kv | None, Option("How keys and values are kept; q8 takes half the memory. Default: f16.")]
@@ -140,6 +140,7 @@ class Settings(RawSettings, ChatOptions, total=False):
 
 
 class TrainingOptions(ComputeOptions, total=False):
+    device: Annotated[Literal["auto", "cpu", "reference"] | None, Option("Where to compute. Default: auto, the CPU.")]
     steps: Annotated[int | None, Option("Updates to make. Default: 3 epochs, and at least 60.", 1, 10**6)]
     epochs: Annotated[float | None, Option("Times to go through the data. With steps, the fewer.", 0.000001, 10**6)]
     batch: Annotated[int | None, Option("Samples in one step. Default: 8.", 1, 10**6)]
@@ -154,7 +155,8 @@ class TrainingOptions(ComputeOptions, total=False):
     full: Annotated[bool | None, Option("Train every weight of a safetensors model, in place of an adapter.")]
     seed: Annotated[int | None, Option("Seeds the adapter, the split and the order. Default: 0.", 0, 2**32 - 1)]
     holdout: Annotated[
-        float | None, Option("Records kept out to measure loss on: a share below 1, or a count. Default: 5%.", 0, 10**9)
+        float | None,
+        Option("Records held out: a share below 1, or a count. Default: 5% of 50 or more, up to 100.", 0, 10**9),
     ]
     context: Annotated[int | None, Option("The most tokens in one sample. Default: the model's context.", 2)]
     cut: Annotated[bool | None, Option("Cut samples that are longer than the context, and do not refuse them.")]

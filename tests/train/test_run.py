@@ -14,6 +14,7 @@ from deltaloom.formats.adapter import Lora, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.train import folder, run
 from deltaloom.train.state import read_state
+from tests.train.test_data import PLAIN
 
 RECORDS = [{"prompt": f"Say {n}.", "completion": "No" + ", no" * n + "."} for n in range(7)]
 VERSION_1 = Path(__file__).parents[1] / "data" / "training-v1.state"
@@ -95,6 +96,19 @@ def test_full_training_resumes_exactly_and_leaves_a_model(train, out, tmp_path, 
     assert files(out).keys() == {WEIGHTS, "adapter_config.json", "loss.svg", STATE}
 
 
+def test_a_full_checkpoint_has_the_template_that_it_was_trained_with(train, out, data_file):
+    train(full=True, steps=1, holdout=0, chat_template=data_file(PLAIN.encode(), "plain.jinja"))
+    assert open_checkpoint(out).chat_template == PLAIN
+
+
+def test_an_interrupt_that_is_ignored_stops_nothing(train):
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        assert train(steps=1, watch=lambda _: signal.raise_signal(signal.SIGINT)).finished
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
 def test_resuming_refuses_other_settings_data_or_weights_by_name(train, stopped, out):
     for change, problem in [
         ({"lr": 0.5, "steps": 9}, "--lr is 0.5, and was 0.002; --steps is 9, and was 4"),
@@ -152,9 +166,20 @@ def test_a_folder_is_not_written_in_unasked(train, stopped, out, tmp_path):
     for options, problem in ({}, "is not empty"), ({"resume": True}, "no run to resume"):
         with pytest.raises(OptionError, match=problem):
             train(out=tmp_path, **options)
-    (out / "config.json").write_text("mine")
+    mine = "config.json", f"{WEIGHTS}.bak", "model.safetensors.bak", "model-best.safetensors"
+    for name in mine:
+        (out / name).write_text("mine")
     assert len(train(steps=1, overwrite=True).losses) == 1
-    assert (out / "config.json").read_text() == "mine"
+    assert {(out / name).read_text() for name in mine} == {"mine"}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors-00001-of-00001.safetensors"])
+def test_an_adapter_never_replaces_a_model_that_no_run_wrote(train, out, name):
+    out.mkdir()
+    (out / name).write_text("mine")
+    with pytest.raises(OptionError, match="holds a model"):
+        train(overwrite=True)
+    assert files(out) == {name: b"mine"}
 
 
 @pytest.mark.parametrize(
@@ -165,6 +190,7 @@ def test_a_folder_is_not_written_in_unasked(train, stopped, out, tmp_path):
         ({"full": True, "model": "demo"}, ModelError, "GGUF"),
         ({"context": 10**6}, OptionError, "context must be at most"),
         ({"memory": "50M"}, OptionError, "longest sample, from line 7"),
+        ({"device": "vulkan"}, OptionError, "device must be one of auto, cpu, reference"),
         ({"slots": 2}, OptionError, "no option slots"),
         ({"out": ""}, OptionError, "out must be a path"),
     ],

@@ -1,6 +1,6 @@
 """A run's output folder. Each file in it is always whole, whenever the process dies or the disk fills."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,28 +17,35 @@ STATE_FILE = "training.state"  # Not *.safetensors, since some engines take ever
 PLOT_FILE = "loss.svg"
 
 _LOCK_FILE = ".lock"
-# An old result is known by its weights. It goes with all that would be taken for a part of the new one.
-_RESULTS = {
-    "adapter_model.*": ("adapter_config.json", PLOT_FILE),
-    "model*.safetensors*": ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.*", PLOT_FILE),
-}
+# An old result is known by its weights. It goes with all that would be taken for a part of the new one, and no backup.
+_ADAPTER = "adapter_model.safetensors", "adapter_model.bin"
+_MODEL = "model.safetensors", "model*-of-*[0-9].safetensors", "model.safetensors.index.json"
+_TOKENIZER = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"
+_RESULTS = {_ADAPTER: ("adapter_config.json",), _MODEL: ("config.json", "generation_config.json", *_TOKENIZER)}
 
 
 class Folder:
-    """Refuses a folder that holds anything, unless it is to be overwritten or has a run to resume."""
+    """Refuses a folder that holds anything, unless it is to be overwritten or has a run to resume.
 
-    def __init__(self, path: Path, *, resume: bool, overwrite: bool) -> None:
+    Only a `full` run may replace a model that no run wrote, since an adapter is often meant to go beside its model.
+    """
+
+    def __init__(self, path: Path, *, resume: bool, overwrite: bool, full: bool) -> None:
         self.path, self._resume = path, resume
         if path.exists() and not path.is_dir():
             raise OptionError(f"{path} is a file. Name a folder to write to.")
         self._state = self._find_state()
+        if self._matches(_MODEL) and not (full or self._state):
+            raise OptionError(f"{path} holds a model. Name another folder for the adapter.")
         if overwrite or (resume and self._state):
             return
         if self._state:
             raise OptionError(f"{path} holds a run. Continue it with --resume, or replace it with --overwrite.")
         if {entry.name for entry in path.glob("*")} - {_LOCK_FILE, DRAFTS}:
             problem = "has no run to resume" if resume else "is not empty"
-            raise OptionError(f"{path} {problem}. Name another folder, or write in it with --overwrite.")
+            raise OptionError(
+                f"{path} {problem}. Name another folder, or use --overwrite, which removes any adapter or model in it."
+            )
 
     def saved(self) -> tuple[Run | None, dict[str, Tensor]]:
         """The run to resume, if any. One that was killed early on has saved nothing, and simply starts again."""
@@ -64,8 +71,8 @@ class Folder:
         with self._drafts() as draft:
             write_state(draft / STATE_FILE, run, {})
         for weights, others in _RESULTS.items():
-            if any(self.path.glob(weights)):
-                for path in [path for pattern in (*others, weights) for path in self.path.glob(pattern)]:
+            if self._matches(weights):
+                for path in self._matches([PLOT_FILE, *others, *weights]):
                     path.unlink()
 
     def save(self, run: Run, tensors: Mapping[str, Tensor], write_result: Callable[[Path], None]) -> None:
@@ -84,6 +91,9 @@ class Folder:
             raise TrainingError(
                 f"cannot save in {self.path}: {error.strerror or error}. Any earlier save is kept, for --resume."
             ) from error
+
+    def _matches(self, patterns: Iterable[str]) -> list[Path]:
+        return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def _find_state(self) -> WeightFile | None:
         return WeightFile.at(state) if (state := self.path / STATE_FILE).is_file() else None

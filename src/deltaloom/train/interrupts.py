@@ -10,10 +10,12 @@ from contextlib import contextmanager
 def deferred_interrupts() -> Iterator[Callable[[], bool]]:
     """Gives a function that says whether one has come. It has its usual effect after the block, and a second at once.
 
-    Only the main thread can do this. On another, nothing is deferred.
+    Only the main thread can do this. On another, nothing is deferred. A signal that is ignored stays so, as a
+    script's background job needs.
     """
     on_main = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main}
+    usual = {number: handler for number, handler in handlers.items() if handler is not signal.SIG_IGN}
     received: list[int] = []
 
     def restore() -> None:

@@ -53,7 +53,7 @@ def run_training(
     for name, path in ("model", model), ("adapter", given.get("adapter")):
         if path and out.resolve() == expanded(path).resolve():
             raise OptionError(f"{out} holds the {name} that training starts from. Name another folder to write to.")
-    folder = Folder(out, resume=given.get("resume", False), overwrite=given.get("overwrite", False))
+    folder = Folder(out, **{name: given.get(name, False) for name in ("resume", "overwrite", "full")})
     saved, values = folder.saved()
     if given.get("full"):
         check_exportable(model)
@@ -62,9 +62,11 @@ def run_training(
     settings = resumed or new_settings(given, source.spec)
     started = datetime.fromisoformat(saved.started) if saved else datetime.now()
     adapter = initial_adapter(source, settings)
-    schedule = make_schedule(_read(data, source, settings, started, progress), settings)
+    template = read_template(Path(settings.chat_template)) if settings.chat_template else None
+    corpus = _read(data, source, template or source.chat_template, settings, started, progress)
+    schedule = make_schedule(corpus, settings)
     rows, fitted = _fit(source, given, schedule, adapter, saved.rows if saved else None)
-    run = Run(settings, digests(source, schedule.corpus, adapter), started.isoformat(), rows, History(schedule.steps))
+    run = Run(settings, digests(source, corpus, adapter), started.isoformat(), rows, History(schedule.steps))
     if saved:
         check_same_start(run.digests, saved.digests)
         run = replace(run, history=saved.history)
@@ -83,6 +85,8 @@ def run_training(
         def write_result(draft: Path) -> None:
             if settings.full:  # BF16 would round most of a short run's changes away.
                 write_checkpoint(draft, model, learner.tensors(), keep_types=False)
+                if template:
+                    (draft / "chat_template.jinja").write_bytes(template.encode())
             else:
                 write_adapter(draft, learner.adapter(), source)
 
@@ -106,8 +110,9 @@ def _text(path: object, name: str) -> str:
     return text
 
 
-def _read(data: Path, source: ModelFiles, settings: Settings, today: datetime, progress: Progress) -> Corpus:
-    template = read_template(Path(settings.chat_template)) if settings.chat_template else source.chat_template
+def _read(
+    data: Path, source: ModelFiles, template: str | None, settings: Settings, today: datetime, progress: Progress
+) -> Corpus:
     encoder = SampleEncoder(source, template, settings.context, today, cut=settings.cut)
     return read_corpus(data, encoder, raw=settings.raw or not template, skip_bad=settings.skip_bad, progress=progress)
 

@@ -67,8 +67,8 @@ def compare_layers(
 
 def _parts(plan: Plan) -> Iterator[Plan]:
     """A plan for each half, and for what comes before and after them. What passes between them is input or output."""
-    norms = accumulate(step.bindings.get("weight", "").endswith("_layernorm") for step in plan.steps)
-    halves = dict(zip(plan.steps, norms, strict=True))  # Each starts with such a norm.
+    ends = accumulate((bool(step.kernel.passes) for step in plan.steps), initial=0)
+    halves = dict(zip(plan.steps, ends, strict=False))  # Each ends with a step that passes the residual on.
     parts = [tuple(steps) for _, steps in groupby(plan.steps, lambda step: (step.layer, halves[step]))]
     given = [_read(steps) - _written(steps) for steps in parts]
     passed = {name for names in given for name in names if plan.buffers[name].role is Role.ACTIVATION}

@@ -17,6 +17,7 @@ EDITED = 0.3  # That a conversation is changed before its end. Tuned on 40 turns
 
 TAIL = 64  # A prompt that comes back with another last line recomputes at most this many of the tokens before it.
 NEAR = 32  # A snapshot costs about as much as a few tokens, and is not worth taking this close to another.
+SHORT = 16  # So few tokens of a raw prompt cost less to compute again than the further step that a snapshot takes.
 BOUNDARY_GAP = 128
 SPREAD_GAP = 1024
 SPREAD_PARTS = 4
@@ -55,7 +56,7 @@ def choose_marks(outline: Outline, length: int, start: int, shared: int) -> dict
 
     The first `start` tokens are restored, and the first `shared` are the same as an earlier sequence's.
     """
-    marks = {at: LIKELY for at in outline.anchors or [length - 1] if 0 < at < length}
+    marks = {at: LIKELY for at in outline.anchors or [length - 1] * (length > SHORT) if 0 < at < length}
     spread = max(SPREAD_GAP, length // SPREAD_PARTS)
     candidates = [
         (shared, LIKELY, NEAR),

@@ -2,10 +2,12 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from deltaloom.backends.cpu import library, workshop
 from deltaloom.backends.cpu.isa import host_isa
@@ -76,6 +78,17 @@ def test_a_rare_type_is_compiled_when_a_model_first_needs_it_and_joins_the_other
     assert variant("matmul.matmul", panels_of(host_isa(), Q3_K)) in added
     assert all(code.constant.dtype.block == Q3_K.block for code in added)
     assert not starts.compiles(dtypes=[*COMMON_TYPES, Q3_K])
+
+
+def test_a_start_waits_for_one_that_is_compiling_and_takes_its_kernels(starts):
+    starts.compiles()
+    (path,) = starts.folder.rglob("*.zip")
+    finished = path.rename(path.with_suffix(".finished"))
+    with ThreadPoolExecutor() as pool, FileLock(path.with_suffix(".lock")):
+        second = pool.submit(starts.compiles)
+        assert not wait([second], timeout=0.2).done
+        finished.rename(path)
+    assert not second.result()
 
 
 def test_an_edit_to_any_source_of_a_kernel_compiles_again(starts, monkeypatch, tmp_path):

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import astuple
 from functools import cache
 from importlib.metadata import version
@@ -52,11 +53,15 @@ def require(
             _source_hashes[isa] = _hash_sources()
             _libraries[isa] = _read(_path(isa))
         library = _libraries[isa]
-        if missing := [variant for variant in variants if variant.symbol not in library]:
-            from deltaloom.backends.cpu.workshop import build
+        if not (wanted := [variant for variant in variants if variant.symbol not in library]):
+            return
+        from deltaloom.backends.cpu.workshop import build
 
-            library |= build(isa, missing, processes, progress, spare_bytes)
-            _write(_path(isa), _read(_path(isa)) | library)  # Another process may have added types meanwhile.
+        with _turn(path := _path(isa)):
+            library |= _read(path)  # Another process may have compiled them meanwhile.
+            if missing := [variant for variant in wanted if variant.symbol not in library]:
+                library |= build(isa, missing, processes, progress, spare_bytes)
+                _write(path, library)
 
 
 @cache
@@ -82,6 +87,17 @@ def _path(isa: Isa) -> Path:
     return platformdirs.user_cache_path("deltaloom") / f"kernels-{key.hexdigest()[:32]}.zip"
 
 
+def _turn(path: Path) -> ExitStack:
+    """Waits for any process that is adding to the archive. A folder that cannot be written has none."""
+    from filelock import FileLock
+
+    held = ExitStack()
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        held.enter_context(FileLock(path.with_suffix(".lock")))
+    return held
+
+
 def _read(path: Path) -> dict[str, Compiled]:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -96,7 +112,6 @@ def _read(path: Path) -> dict[str, Compiled]:
 
 def _write(path: Path, library: dict[str, Compiled]) -> None:
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             with zipfile.ZipFile(draft := Path(folder, path.name), "w") as archive:
                 parameters = {symbol: list(map(astuple, kernel.parameters)) for symbol, kernel in library.items()}

@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from deltaloom.backends.cpu.isa import Isa
-from deltaloom.backends.cpu.tiling import MOST_TILE_ROWS, SLAB_COLUMNS
+from deltaloom.backends.cpu.tiling import DENSE_TILE_ROWS, SLAB_WEIGHTS
 from deltaloom.formats import dtypes
 from deltaloom.formats.dtypes import DType
 
@@ -73,8 +73,8 @@ def float_tiling(isa: Isa, rows: int) -> FloatTiling:
 
 
 def dense_tiling(isa: Isa) -> FloatTiling:
-    """For many rows and a panel that is in L2. The sums take three quarters of the registers."""
-    return FloatTiling(isa.panel, MOST_TILE_ROWS if isa.lanes == 16 else MOST_TILE_ROWS // 2, 8 * 4 * isa.panel)
+    """For many rows and a panel that is in L2. Twelve registers of sums keep two multipliers busy."""
+    return FloatTiling(isa.panel, DENSE_TILE_ROWS, 8 * 4 * isa.panel)
 
 
 @dataclass(frozen=True)
@@ -146,8 +146,12 @@ class Panels:
         return self.units_at + (1 + self.coding.mins) * self.isa.panel * (4 if self.unpacked else 2)
 
     @property
+    def slab_blocks(self) -> int:
+        return SLAB_WEIGHTS // (self.isa.panel * self.dtype.block)
+
+    @property
     def slab_bytes(self) -> int:
-        return SLAB_COLUMNS // self.dtype.block * self.roomy.record_bytes
+        return self.slab_blocks * self.roomy.record_bytes
 
     @property
     def starts_at(self) -> int:

@@ -2,9 +2,9 @@
 
 WIDTH = 16  # Lanes that a plain loop takes at once. The widths of norms and convolutions are multiples of it.
 
-# A product of many rows works on this many columns at once, of this many panels. Tuned for 32 KiB of L1, which holds
-# one panel's share, and 512 KiB of L2, which holds the share of 256 rows of activations.
-SLAB_COLUMNS = 1024
+# A product of many rows works on a slab of this many weights from each of this many panels at once. Tuned for 32 KiB of
+# L1, which holds one panel's slab, and 512 KiB of L2, which holds those columns of 256 rows of activations.
+SLAB_WEIGHTS = 16_384
 SLAB_PANELS = 8
 
 EXPERT_ROWS = 96  # Of one expert, that a product takes at once. Whole tiles on every instruction set.
@@ -19,9 +19,9 @@ RUN_TOKENS = 32  # Tokens that pass over one strip before the next is taken up.
 SEGMENT = 256  # Positions that attention takes at once. Part of the numerics: results change with it.
 MOST_HEADS = 6  # Query heads in one attention tile, at two registers each.
 
-# A float product in training works on a slab of 128 KiB, for rows whose sums take twice that. All rows are whole tiles.
-DENSE_DEPTH, DENSE_COLUMNS, DENSE_ROWS = 256, 128, 516
-MOST_TILE_ROWS = 12
+# A float product in training works on a slab of 256 KiB, for rows whose sums take twice that. All rows are whole tiles.
+DENSE_DEPTH, DENSE_COLUMNS, DENSE_ROWS = 256, 256, 516
+DENSE_TILE_ROWS = 6
 TURNED_ROWS = 192  # Of a left matrix that has to be transposed first.
 ATTENDED_ROWS = 96  # Queries or keys that attention takes at once in training.
 

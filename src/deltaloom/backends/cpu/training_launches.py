@@ -5,13 +5,13 @@ from dataclasses import replace
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.launches import Launch, variant
 from deltaloom.backends.cpu.panels import dense_tiling, panels_of
-from deltaloom.backends.cpu.splitting import ITEMS_A_THREAD, LEAST_BLOCK_ROWS
+from deltaloom.backends.cpu.splitting import LEAST_BLOCK_ROWS
 from deltaloom.backends.cpu.tiling import (
     ATTENDED_ROWS,
     DENSE_COLUMNS,
     DENSE_DEPTH,
     DENSE_ROWS,
-    MOST_TILE_ROWS,
+    DENSE_TILE_ROWS,
     STRIP,
     TURNED_ROWS,
     WIDTH,
@@ -20,7 +20,7 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.dtypes import DType
 from deltaloom.plan.buffers import Sizes
 
-_WORK_FLOATS = (MOST_TILE_ROWS + DENSE_COLUMNS) * DENSE_DEPTH + TURNED_ROWS * (DENSE_DEPTH + WIDTH)
+_WORK_FLOATS = (DENSE_TILE_ROWS + DENSE_COLUMNS) * DENSE_DEPTH + TURNED_ROWS * (DENSE_DEPTH + WIDTH)
 # Each kernel whose item is a row: its code, and the constant that it is compiled for.
 _BY_ROW = {
     "scale": ("elements.scale", None),
@@ -99,8 +99,8 @@ def _blocks(size: int, block: int) -> int:
 
 def _block_rows(threads: int, rows: int, across: int) -> int:
     """As many as fit, since each block decodes the matrix again, unless that leaves too few items."""
-    wanted = min(_blocks(ITEMS_A_THREAD * threads, across), rows // LEAST_BLOCK_ROWS)
-    return MOST_TILE_ROWS * max(1, _blocks(rows, MOST_TILE_ROWS * max(1, wanted, _blocks(rows, DENSE_ROWS))))
+    wanted = min(_blocks(2 * threads, across), rows // LEAST_BLOCK_ROWS)
+    return DENSE_TILE_ROWS * max(1, _blocks(rows, DENSE_TILE_ROWS * max(1, wanted, _blocks(rows, DENSE_ROWS))))
 
 
 def _require(n: Sizes, name: str, multiple: int) -> None:

@@ -3,7 +3,7 @@
 from deltaloom.backends.cpu.kernels.products import Tiling, float_product, quantised_product
 from deltaloom.backends.cpu.kernels.records import FLOAT_ELEMENTS, unpack_scales, unpack_span
 from deltaloom.backends.cpu.panels import FloatPanels, FloatTiling, Panels, float_tiling
-from deltaloom.backends.cpu.tiling import SLAB_COLUMNS, SLAB_PANELS
+from deltaloom.backends.cpu.tiling import SLAB_PANELS
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import silu
 from deltaloom.backends.cpu.vector.tiles import full, specialise
@@ -80,7 +80,7 @@ def slab_matmul(
     An item is a panel. It reads x up to a whole number of tiles.
     """
     lanes, tile_rows = panels.isa.panel, panels.isa.tile_rows
-    blocks, slab_blocks = depth // panels.dtype.block, SLAB_COLUMNS // panels.dtype.block
+    blocks, slab_blocks = depth // panels.dtype.block, panels.slab_blocks
     tiles = (rows + tile_rows - 1) // tile_rows
     all_sums = rows_of(typed(scratch + panels.slab_bytes, F32), lanes)
     share = slab_blocks * panels.record_bytes // (tiles * LINE) * LINE + LINE

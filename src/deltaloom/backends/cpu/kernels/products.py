@@ -10,7 +10,7 @@ from deltaloom.backends.cpu.kernels import records
 from deltaloom.backends.cpu.panels import SPAN, FloatTiling, Panels
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.dot import add_scaled, dot2, dot4, fours, longest_run, partial_element
-from deltaloom.backends.cpu.vector.tiles import fma, full, join, split
+from deltaloom.backends.cpu.vector.tiles import fma, full, join, split, stack
 from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, Element, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import load, prefetch, typed
 
@@ -106,5 +106,7 @@ def float_product(tiling: FloatTiling, sums: Tile, x: View, panel: View, depth: 
 def _add_columns(tiling: FloatTiling, sums: Tile, x: View, panel: View, count: int) -> Tile:
     prefetch(panel, 8 * tiling.prefetch_bytes // panel.element.bits, count * tiling.lanes)
     for column in range(count):
-        sums = fma(load(x, column, 1, tiling.rows), load(panel, column * tiling.lanes, tiling.lanes).to(F32), sums)
+        weights = load(panel, column * tiling.lanes, tiling.lanes).to(F32)
+        # Row by row, or LLVM would load every row's x first, and run out of registers.
+        sums = stack([fma(x[row, column], weights, sums[row]) for row in range(tiling.rows)])
     return sums

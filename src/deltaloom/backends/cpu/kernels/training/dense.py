@@ -7,7 +7,7 @@ sum runs over the depth in order, so no blocking changes a bit.
 
 from deltaloom.backends.cpu.kernels.products import float_product
 from deltaloom.backends.cpu.panels import FloatTiling
-from deltaloom.backends.cpu.tiling import DENSE_COLUMNS, DENSE_DEPTH, MOST_TILE_ROWS, TURNED_ROWS, WIDTH
+from deltaloom.backends.cpu.tiling import DENSE_COLUMNS, DENSE_DEPTH, DENSE_TILE_ROWS, TURNED_ROWS, WIDTH
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.tiles import full, minimum, transpose
 from deltaloom.backends.cpu.vector.values import F32, Index, Number, View
@@ -22,7 +22,7 @@ Work = tuple[View, View, View]  # A tile of the left matrix, a slab of the right
 def workspace(tiling: FloatTiling, scratch: View) -> tuple[Work, View]:
     """And the scratch that is left, as floats."""
     tile = rows_of(typed(scratch, F32), DENSE_DEPTH)
-    slab = rows_of(tile[MOST_TILE_ROWS], DENSE_DEPTH * tiling.lanes)
+    slab = rows_of(tile[DENSE_TILE_ROWS], DENSE_DEPTH * tiling.lanes)
     turned = rows_of(slab[DENSE_COLUMNS // tiling.lanes], DENSE_DEPTH + WIDTH)
     return (tile, slab, turned), turned[TURNED_ROWS]
 

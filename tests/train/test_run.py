@@ -1,4 +1,5 @@
 import errno
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from filelock import FileLock
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import deltaloom
 from deltaloom import LLM, DataError, ModelError, OptionError, TrainingError
@@ -14,6 +15,7 @@ from deltaloom.formats.adapter import Lora, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.train import folder, run
 from deltaloom.train.state import read_state
+from tests.models.seeded import write_folder
 from tests.train.test_data import PLAIN
 
 RECORDS = [{"prompt": f"Say {n}.", "completion": "No" + ", no" * n + "."} for n in range(7)]
@@ -94,6 +96,19 @@ def test_full_training_resumes_exactly_and_leaves_a_model(train, out, tmp_path, 
     assert 0 < np.abs(tuned.tensors[name].array() - tiny_checkpoint.tensors[name].array()).max() < 1e-3
     train(steps=1, overwrite=True)
     assert files(out).keys() == {WEIGHTS, "adapter_config.json", "loss.svg", STATE}
+
+
+def test_a_sharded_model_is_saved_as_one_file_so_that_a_kill_cannot_mix_two_saves(train, out, tmp_path):
+    model = write_folder(tmp_path / "model", "qwen3_5_moe")
+    weights = load_file(model / "model.safetensors")
+    (model / "model.safetensors").unlink()
+    shards = {name: f"model-{at % 2 + 1}-of-2.safetensors" for at, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        save_file({name: weights[name] for name in weights if shards[name] == shard}, model / shard)
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    train(model, [{"text": "Once there was"}], full=True, steps=1, holdout=0)
+    assert [path.name for path in out.glob("*.safetensors*")] == ["model.safetensors"]
+    assert load_file(out / "model.safetensors").keys() == weights.keys()
 
 
 def test_a_full_checkpoint_has_the_template_that_it_was_trained_with(train, out, data_file):

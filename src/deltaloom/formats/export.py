@@ -17,6 +17,7 @@ from deltaloom.formats.hf_model import restore_network
 from deltaloom.formats.locate import hub_name, locate
 from deltaloom.formats.safetensors_file import (
     INDEX_FILE,
+    SINGLE_FILE,
     Outgoing,
     TensorEntry,
     read_safetensors,
@@ -57,12 +58,14 @@ def write_checkpoint(
     changed: Mapping[str, Tensor],
     *,
     keep_types: bool,
+    one_file: bool = False,
     progress: Progress = lambda *_: None,
 ) -> None:
     """Copies a float safetensors model into an empty folder, with the `changed` canonical tensors in place of its own.
 
     Every tensor keeps its name, shape and shard, and one that holds nothing changed keeps its bytes. The others are
     rounded to their old type if `keep_types`. If not, they are F32, and the config tells transformers to load F32.
+    With `one_file` the shards are joined, so that one rename can replace all the weights.
     """
     source, config = _open_source(model)
     restored = restore_network(source, config, changed)
@@ -77,6 +80,8 @@ def write_checkpoint(
     shards = {
         name: {each.name: outgoing(each) for each in read_safetensors(source / name)} for name in shard_names(source)
     }
+    if one_file:
+        shards = {SINGLE_FILE: {key: tensor for shard in shards.values() for key, tensor in shard.items()}}
     done, total = 0, sum(tensor.size for shard in shards.values() for tensor in shard.values())
 
     def counted(pieces: Iterable[NDArray[np.generic]]) -> Iterator[NDArray[np.generic]]:
@@ -91,7 +96,7 @@ def write_checkpoint(
     for name, shard in shards.items():
         tensors = {key: replace(tensor, pieces=counted(tensor.pieces)) for key, tensor in shard.items()}
         write_safetensors(folder / name, tensors, {})
-    if (source / INDEX_FILE).exists():
+    if (source / INDEX_FILE).exists() and not one_file:
         files = {key: name for name, shard in shards.items() for key in shard}
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 

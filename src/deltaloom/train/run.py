@@ -84,7 +84,7 @@ def run_training(
 
         def write_result(draft: Path) -> None:
             if settings.full:  # BF16 would round most of a short run's changes away.
-                write_checkpoint(draft, model, learner.tensors(), keep_types=False)
+                write_checkpoint(draft, model, learner.tensors(), keep_types=False, one_file=True)
                 if template:
                     (draft / "chat_template.jinja").write_bytes(template.encode())
             else:

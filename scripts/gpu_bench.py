@@ -32,9 +32,9 @@ from random_gguf import SIZES, text_config, write_standin
 
 from deltaloom import LLM
 from deltaloom.backends.step import Chunk, Draw, run_step
-from deltaloom.backends.vulkan import shaders
 from deltaloom.backends.vulkan.choice import best_adapter
 from deltaloom.backends.vulkan.device import Dispatch, Gpu, default_gpu
+from deltaloom.backends.vulkan.peaks import peak_rates
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE, Tile
 from deltaloom.formats.checkpoint import open_checkpoint
@@ -85,13 +85,7 @@ def suite(rig: Rig) -> None:
 
 
 def bandwidth(rig: Rig) -> None:
-    gpu, passes = default_gpu(), 8
-    data, sums = gpu.allocate(nbytes := 16 << 20 if rig.size == "toy" else 1 << 30), gpu.allocate(16)
-    gpu.write(data, 0, np.ones(4, np.int32))
-    kernel = shaders.bind(
-        gpu, "bandwidth", {"threads": 256, "loads": 16}, {"x": data, "y": sums}, gpu.allocate(16).shards[0]
-    )
-    rate = passes * nbytes / gpu_seconds(gpu, [kernel.over(nbytes // (256 * 16 * 16))] * passes)
+    rate, *_ = peak_rates(default_gpu())
     print(f"{rate / 1e9:,.1f} GB/s, enough to read the weights {rate / rig.model.stat().st_size:,.1f} times a second")
 
 

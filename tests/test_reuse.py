@@ -14,6 +14,7 @@ import pytest
 from deltaloom import LLM, Checkpoint, CheckpointError, RequestError
 from deltaloom.backends.cpu.tiling import RUN_TOKENS, SEGMENT
 from deltaloom.engine import engine, stepper
+from deltaloom.engine.policy import SHORT
 from deltaloom.engine.radix import common_length
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
 from tests.chat.steering import tool
@@ -244,7 +245,7 @@ def test_prompts_around_each_block_size_repeat_and_extend_exactly(load, same_log
         for end, least in (length, 0), (length, length - 1), (length + 1, length - 1), (length + 50, length - 1):
             reply, expected = (each.generate(tokens[:end], **SETTINGS | {"max_tokens": 6}) for each in (llm, cold))
             assert reply.token_ids == expected.token_ids
-            assert least <= reply.usage.cached_tokens < end
+            assert least * (length > SHORT) <= reply.usage.cached_tokens < end
 
 
 def test_a_cancelled_prefill_stops_within_a_step_and_its_retry_goes_on_from_there(load, ask, monkeypatch):

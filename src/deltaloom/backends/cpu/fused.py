@@ -41,10 +41,6 @@ def matmul(activations: DType = F32) -> KernelSpec:
     return KernelSpec("matmul", ports, op.MATMUL.operations)
 
 
-# The same for a float matrix in training, where rows are always many.
-DENSE_MATMUL = replace(matmul(), name="dense_matmul")
-
-
 @cache
 def with_residual(kernel: KernelSpec) -> KernelSpec:
     """A backward kernel that adds an earlier gradient to its dx."""

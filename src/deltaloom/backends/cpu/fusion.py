@@ -37,12 +37,10 @@ _INPUTS = {"weight": "x", "gate_weight": "gate_x"}
 def fuse(plan: Plan, isa: Isa) -> Plan:
     for rule in _delta_net, rotate, _attention, _listed_matmul, _matmul, _experts, partial(_quantize, isa):
         plan = rewrite(plan, rule)
-    return rewrite(plan, _training) if plan.trained else plan
+    return rewrite(plan, _gradient_sum) if plan.trained else plan
 
 
-def _training(graph: Graph, step: Step) -> Sequence[Step] | None:
-    if step.kernel is fused.matmul():
-        return [replace(step, kernel=fused.DENSE_MATMUL)]
+def _gradient_sum(graph: Graph, step: Step) -> Sequence[Step] | None:
     for kernel in _ADDING if step.kernel is op.ADD else ():
         if share := graph.source(step, "x", kernel):
             bindings = {**share.bindings, "residual": step.bindings["other"], "dx": step.bindings["y"]}

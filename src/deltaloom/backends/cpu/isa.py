@@ -22,7 +22,7 @@ class Streaming:
 
 
 ZEN_3 = Streaming(2, 1536, 12)  # A core fetches a quarter more from two runs of memory than from one.
-ZEN_5 = Streaming(1, 6144, 64)
+ZEN_5 = Streaming(1, 6144, 36)
 
 
 @dataclass(frozen=True)

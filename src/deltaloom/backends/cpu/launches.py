@@ -6,10 +6,13 @@ from functools import cache
 
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Variant
-from deltaloom.backends.cpu.panels import Panels, float_tiling, panels_of
+from deltaloom.backends.cpu.panels import FloatPanels, Panels, float_tiling, panels_of
 from deltaloom.backends.cpu.splitting import key_head_pieces, product_rows, row_pieces, streaming_split
 from deltaloom.backends.cpu.tiling import (
     CHUNK,
+    DENSE_COLUMNS,
+    DENSE_ROWS,
+    DENSE_TILE_ROWS,
     DOWN_ROWS,
     EXPERT_COLUMNS,
     EXPERT_ROWS,
@@ -18,6 +21,7 @@ from deltaloom.backends.cpu.tiling import (
     RUN_TOKENS,
     SEGMENT,
     SLAB_PANELS,
+    SLAB_SPACE,
     STRIP,
     WIDTH,
 )
@@ -134,8 +138,7 @@ def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Va
     for panels in layouts:
         yield variant("matmul.matmul", panels)
         yield from (variant(f"weights.{kernel}", panels) for kernel in ("repack", "embed", "gather_rows"))
-        if isinstance(panels, Panels):
-            yield variant("matmul.slab_matmul", panels)
+        yield _many_rows(panels)
     inputs = dict.fromkeys(panels.activations for panels in layouts if isinstance(panels, Panels))
     yield from (variant("quantize.quantize", _quantizers(isa)[dtype]) for dtype in inputs)
     yield variant("row_blocks.blocked_matmul")
@@ -162,12 +165,19 @@ def _in_pieces(code: Variant, wholes: int, pieces: int, scratch_bytes: int) -> L
 
 def _matmul(isa: Isa, threads: int, dtype: DType, n: Sizes) -> Launch:
     panels, items = panels_of(isa, dtype), -(-n["width"] // isa.panel)
-    if isinstance(panels, Panels) and n["rows"] > isa.streaming.most_rows:
-        sums = 4 * SLAB_PANELS * n["tile_rows"] * isa.panel
-        return Launch(variant("matmul.slab_matmul", panels), items, panels.slab_bytes + sums)
+    if n["rows"] > isa.streaming.most_rows:
+        if isinstance(panels, Panels):
+            scratch_bytes = panels.slab_bytes + 4 * SLAB_PANELS * n["tile_rows"] * isa.panel
+        else:
+            scratch_bytes = 4 * (SLAB_SPACE + min(n["rows"] + DENSE_TILE_ROWS, DENSE_ROWS) * DENSE_COLUMNS)
+        return Launch(_many_rows(panels), items, scratch_bytes)
     streams = isa.streaming.streams
     items, sums = -(-items // streams) * bool(n["rows"]), 4 * streams * isa.tile_rows * isa.panel
     return Launch(variant("matmul.matmul", panels), items, sums, streaming_split(threads))
+
+
+def _many_rows(panels: Panels | FloatPanels) -> Variant:
+    return variant("matmul.slab_matmul" if isinstance(panels, Panels) else "dense.dense_matmul", panels)
 
 
 def _in_row_blocks(isa: Isa, threads: int, product: Launch, rows: int) -> Launch:

@@ -17,7 +17,7 @@ def streaming_split(threads: int) -> int:
 
 def product_rows(isa: Isa, threads: int, rows: int, items: int) -> int:
     """The rows that a product takes at once, in whole tiles, if its matrix has this many items."""
-    wanted = -(-ITEMS_A_THREAD * threads // max(items, 1)) if threads > 2 else 1
+    wanted = -(-ITEMS_A_THREAD * threads // max(items, 1)) if threads > 2 or items < threads else 1
     blocks = max(1, min(wanted, rows // LEAST_BLOCK_ROWS))
     return -(-rows // (blocks * isa.tile_rows)) * isa.tile_rows
 

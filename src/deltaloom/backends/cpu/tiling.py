@@ -19,9 +19,10 @@ RUN_TOKENS = 32  # Tokens that pass over one strip before the next is taken up.
 SEGMENT = 256  # Positions that attention takes at once. Part of the numerics: results change with it.
 MOST_HEADS = 6  # Query heads in one attention tile, at two registers each.
 
-# A float product in training works on a slab of 256 KiB, for rows whose sums take twice that. All rows are whole tiles.
+# A product of many rows with a float matrix works on a slab of 256 KiB, for this many rows at once.
 DENSE_DEPTH, DENSE_COLUMNS, DENSE_ROWS = 256, 256, 516
 DENSE_TILE_ROWS = 6
+SLAB_SPACE = (DENSE_TILE_ROWS + DENSE_COLUMNS) * DENSE_DEPTH  # Floats, with a tile of those rows.
 TURNED_ROWS = 192  # Of a left matrix that has to be transposed first.
 ATTENDED_ROWS = 96  # Queries or keys that attention takes at once in training.
 

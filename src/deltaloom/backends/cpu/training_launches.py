@@ -12,6 +12,7 @@ from deltaloom.backends.cpu.tiling import (
     DENSE_DEPTH,
     DENSE_ROWS,
     DENSE_TILE_ROWS,
+    SLAB_SPACE,
     STRIP,
     TURNED_ROWS,
     WIDTH,
@@ -20,7 +21,7 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.dtypes import DType
 from deltaloom.plan.buffers import Sizes
 
-_WORK_FLOATS = (DENSE_TILE_ROWS + DENSE_COLUMNS) * DENSE_DEPTH + TURNED_ROWS * (DENSE_DEPTH + WIDTH)
+_WORK_FLOATS = SLAB_SPACE + TURNED_ROWS * (DENSE_DEPTH + WIDTH)
 # Each kernel whose item is a row: its code, and the constant that it is compiled for.
 _BY_ROW = {
     "scale": ("elements.scale", None),
@@ -49,8 +50,8 @@ def training_launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes)
 
     tiling = dense_tiling(isa)
     match kernel:
-        case "dense_matmul" | "matmul_dx":
-            across = _blocks(n["width" if kernel == "dense_matmul" else "depth"], DENSE_COLUMNS)
+        case "matmul_dx":
+            across = _blocks(n["depth"], DENSE_COLUMNS)
             rows = _block_rows(threads, n["rows"], across)
             how = product(
                 "matmul", panels_of(isa, dtype), across * _blocks(n["rows"], rows), DENSE_ROWS * DENSE_COLUMNS

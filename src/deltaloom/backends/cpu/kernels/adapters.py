@@ -143,19 +143,14 @@ def adapted_matmul(
     """
     isa, absent = panels.isa, rows_of(view_at(0, F32), 0)
     strip, sums = isa.panel * isa.streaming.streams, rows_of(typed(scratch, F32), isa.panel)
-    strips, at_once = (
-        (width + strip - 1) // strip,
-        width if rows <= isa.streaming.most_rows else SLAB_PANELS * isa.panel,
-    )
+    strips = (width + strip - 1) // strip
+    at_once = width if rows <= isa.streaming.most_rows else SLAB_PANELS * isa.panel
     while start < stop:
         row, first = start // strips * block_rows, start % strips * strip
         end, last = min(row + block_rows, rows), min(first + min(at_once, (stop - start) * strip), width)
         start += (last - first + strip - 1) // strip
-        matrix, results, shape = (
-            rows_from(weight, first // isa.panel),
-            rows_from(y, row),
-            (end - row, last - first, depth),
-        )
+        matrix, results = rows_from(weight, first // isa.panel), rows_from(y, row)
+        shape = end - row, last - first, depth
         multiply(isa, few, many, typed(scratch, I64), rows_from(x, row), matrix, absent, results + first, shape)
         while row < end:
             count, place = _run(adapters, row, end, isa.tile_rows), places[adapters[row]]

@@ -103,7 +103,7 @@ def expert_matmul(
     gate_few: int,
     gate_many: int,
 ) -> None:
-    """`few` and `many` are the addresses of the matrix's `matmul` and of its `slab_matmul`, or the same again.
+    """`few` and `many` are the addresses of the matrix's `matmul` and of its product for many rows.
 
     There is an item for each route and strip of columns, so that their number is known before the routes are. An
     expert's items come together, and each strip goes to one of them, with all of the expert's routes.
@@ -151,7 +151,7 @@ def multiply(
     rows, width, depth = shape
     items = (width + isa.panel - 1) // isa.panel
     pack_arguments(words, x, weight, rows_of(view_at(0, F32), 0), gate, y, rows, width, depth)
-    if many == few or rows <= isa.streaming.most_rows:
+    if rows <= isa.streaming.most_rows:
         many, items = few, (items + isa.streaming.streams - 1) // isa.streaming.streams
     call_kernel(many, address_of(words), 0, items, address_of(words + MATMUL_WORDS))
 

@@ -2,7 +2,7 @@
 
 import math
 
-from deltaloom.backends.cpu.kernels.training.dense import Work, times, times_transposed, transposed_times, workspace
+from deltaloom.backends.cpu.kernels.training.products import Work, times, times_transposed, transposed_times, workspace
 from deltaloom.backends.cpu.kernels.training.rows import copy_rows, dot, log_sum_exp
 from deltaloom.backends.cpu.panels import FloatTiling
 from deltaloom.backends.cpu.tiling import ATTENDED_ROWS, WIDTH

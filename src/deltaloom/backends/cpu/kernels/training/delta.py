@@ -16,7 +16,7 @@ from typing import Annotated
 
 from deltaloom.backends.cpu.kernels.gdn import BETA, DECAY, value_head
 from deltaloom.backends.cpu.kernels.rows import fill_row
-from deltaloom.backends.cpu.kernels.training.dense import turn
+from deltaloom.backends.cpu.kernels.training.products import turn
 from deltaloom.backends.cpu.kernels.training.rows import copy_rows, dot
 from deltaloom.backends.cpu.panels import FloatTiling
 from deltaloom.backends.cpu.tiling import STRIP, WIDTH

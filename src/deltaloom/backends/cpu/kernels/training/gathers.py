@@ -5,7 +5,7 @@ from deltaloom.backends.cpu.kernels.experts import write_shares
 from deltaloom.backends.cpu.kernels.training.elements import activation
 from deltaloom.backends.cpu.kernels.training.rows import dot
 from deltaloom.backends.cpu.tiling import WIDTH
-from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.bridge import routine
 from deltaloom.backends.cpu.vector.tiles import convert, full
 from deltaloom.backends.cpu.vector.values import F32, Operand, View
 from deltaloom.backends.cpu.vector.views import (
@@ -23,8 +23,6 @@ from deltaloom.backends.cpu.vector.views import (
     typed,
 )
 from deltaloom.plan.kernels import EXPERT, PLACE
-
-_sigmoid = inline(lambda x: activation("sigmoid", x))
 
 
 @routine
@@ -105,7 +103,7 @@ def mix_experts_dx(
             dscores[row, expert] = 0
         for rank in range(active):
             dscores[row, routes[choices[rank, PLACE], EXPERT]] = shares[rank] * (dshares[rank] - mean)
-        share, slope = _sigmoid(shared_gate[row, 0])
+        share, slope = activation("sigmoid", shared_gate[row, 0])
         dshared_gate[row, 0] = slope * dot(dy[row], shared[row], width)
         _scaled(dy[row], share, dshared[row], width)
 

@@ -1,19 +1,17 @@
-"""A matrix's product with floats, and the gradients of any matrix's product, for one matrix or for stacked experts."""
+"""The gradients of a product with one matrix or with stacked experts, of any type."""
 
-from deltaloom.backends.cpu.kernels.matmul import finish_row
-from deltaloom.backends.cpu.kernels.records import FLOAT_ELEMENTS, read_span
+from deltaloom.backends.cpu.kernels.dense import tiling_of, times_slab, write_block
+from deltaloom.backends.cpu.kernels.records import read_span
 from deltaloom.backends.cpu.kernels.rows import copy_row, fill_row
-from deltaloom.backends.cpu.kernels.training.dense import (
-    ROWS_AHEAD,
+from deltaloom.backends.cpu.kernels.training.products import (
     Work,
-    times_slab,
     transposed_times,
     turn,
     workspace,
 )
-from deltaloom.backends.cpu.panels import SPAN, FloatPanels, FloatTiling, Panels, dense_tiling
+from deltaloom.backends.cpu.panels import SPAN, FloatPanels, FloatTiling, Panels
 from deltaloom.backends.cpu.tiling import DENSE_COLUMNS, DENSE_DEPTH, DENSE_ROWS, TURNED_ROWS
-from deltaloom.backends.cpu.vector.bridge import inline, routine
+from deltaloom.backends.cpu.vector.bridge import routine
 from deltaloom.backends.cpu.vector.threads import view_at
 from deltaloom.backends.cpu.vector.values import F32, View
 from deltaloom.backends.cpu.vector.views import (
@@ -24,16 +22,12 @@ from deltaloom.backends.cpu.vector.views import (
     Ints2,
     load,
     prefetch,
-    present,
     rows_from,
     rows_of,
     store,
     typed,
 )
 from deltaloom.plan.kernels import END, EXPERT, ROW
-
-_tiling = inline(lambda panels: dense_tiling(panels.isa))
-_floats = inline(lambda panels, weight: typed(weight, FLOAT_ELEMENTS[panels.dtype]))
 
 
 @routine
@@ -42,35 +36,6 @@ def _block(item: int, block_rows: int, rows: int, columns: int) -> tuple[int, in
     across = (columns + DENSE_COLUMNS - 1) // DENSE_COLUMNS
     first, column = item // across * block_rows, item % across * DENSE_COLUMNS
     return first, column, min(block_rows, rows - first), min(DENSE_COLUMNS, columns - column)
-
-
-@routine
-def dense_matmul(
-    panels: FloatPanels,
-    start: int,
-    stop: int,
-    scratch: Bytes,
-    x: Floats2,
-    weight: Bytes2,
-    residual: Floats2,
-    gate: Floats2,
-    y: Floats2,
-    rows: int,
-    width: int,
-    depth: int,
-    block_rows: int,
-) -> None:
-    """An item is a block of y. The matrix's panels are slabs as they are. It gives the bits that `matmul` does."""
-    tiling = _tiling(panels)
-    work, rest = workspace(tiling, scratch)
-    sums = rows_of(rest, DENSE_COLUMNS)
-    for item in range(start, stop):
-        first, column, count, columns = _block(item, block_rows, rows, width)
-        slabs = rows_from(_floats(panels, weight), column // tiling.lanes)
-        for at in range(0, depth, DENSE_DEPTH):
-            shape = count, columns, min(DENSE_DEPTH, depth - at)
-            times_slab(tiling, work, rows_from(x, first) + at, slabs + at * tiling.lanes, sums, shape, at == 0)
-        _write(panels, sums, first, count, column, columns, residual, gate, y)
 
 
 @routine
@@ -89,12 +54,12 @@ def matmul_dx(
     block_rows: int,
 ) -> None:
     """An item is a block of dx."""
-    work, rest = workspace(_tiling(panels), scratch)
+    work, rest = workspace(tiling_of(panels), scratch)
     sums = rows_of(rest, DENSE_COLUMNS)
     for item in range(start, stop):
         first, column, count, columns = _block(item, block_rows, rows, depth)
         _times_weight(panels, work, rows_from(dy, first), weight, column, sums, (count, columns, width))
-        _write(panels, sums, first, count, column, columns, residual, rows_of(view_at(0, F32), 0), dx)
+        write_block(panels, sums, first, count, column, columns, residual, rows_of(view_at(0, F32), 0), dx)
 
 
 @routine
@@ -114,7 +79,7 @@ def expert_matmul_dx(
     routed: int,
 ) -> None:
     """An item is some columns of dx. A row's experts add to them in their order."""
-    work, rest = workspace(_tiling(panels), scratch)
+    work, rest = workspace(tiling_of(panels), scratch)
     sums, absent = rows_of(rest, DENSE_COLUMNS), rows_of(view_at(0, F32), 0)
     for item in range(start, stop):
         _, column, _, columns = _block(item, rows, rows, depth)
@@ -127,7 +92,7 @@ def expert_matmul_dx(
             _times_weight(panels, work, rows_from(dy, first), own, column, sums, (count, columns, width))
             for route in range(first, first + count):
                 row = route if routed else routes[route, ROW]
-                _write(panels, rows_from(sums, route - first), row, 1, column, columns, dx, absent, dx)
+                write_block(panels, rows_from(sums, route - first), row, 1, column, columns, dx, absent, dx)
             first += count
 
 
@@ -192,7 +157,7 @@ def _times_weight(
     shape: tuple[int, int, int],
 ) -> None:
     """sums = dy @ weight[:, column:]. A panel's lanes run along this product's depth, so it is decoded and turned."""
-    tiling = _tiling(panels)
+    tiling = tiling_of(panels)
     rows, columns, width = shape
     decoded = rows_of(work[2][0], tiling.lanes)
     for at in range(0, width, DENSE_DEPTH):
@@ -202,7 +167,7 @@ def _times_weight(
             for first in range(0, columns, tiling.lanes):
                 panel = rows_of(work[1][first // tiling.lanes], tiling.lanes)
                 turn(tiling, rows_from(decoded, first), rows_from(panel, lane), tiling.lanes, tiling.lanes)
-        times_slab(tiling, work, dy + at, work[1], sums, (rows, columns, count), at == 0)
+        times_slab(tiling, work[0], dy + at, work[1], sums, (rows, columns, count), at == 0)
 
 
 @routine
@@ -237,23 +202,3 @@ def _add_outer_products(
             store(
                 panel[first + row], 0, load(panel[first + row], 0, tiling.lanes) + load(sums[row], lane, tiling.lanes)
             )
-
-
-@routine
-def _write(
-    panels: Panels | FloatPanels,
-    sums: View,
-    first: int,
-    count: int,
-    column: int,
-    columns: int,
-    residual: View,
-    gate: View,
-    y: View,
-) -> None:
-    for row in range(first, first + count):
-        for lane in range(0, columns, panels.isa.panel):
-            prefetch(y[row + ROWS_AHEAD], column + lane, panels.isa.panel, True)
-            if present(residual):
-                prefetch(residual[row + ROWS_AHEAD], column + lane, panels.isa.panel)
-            finish_row(panels, sums[row - first] + lane, row, column + lane, residual, gate, y, column + columns)

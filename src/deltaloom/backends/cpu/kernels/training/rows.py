@@ -2,7 +2,7 @@
 
 import math
 
-from deltaloom.backends.cpu.kernels.training.dense import ROWS_AHEAD
+from deltaloom.backends.cpu.kernels.dense import ROWS_AHEAD
 from deltaloom.backends.cpu.tiling import WIDTH
 from deltaloom.backends.cpu.vector.bridge import routine
 from deltaloom.backends.cpu.vector.maths import exp

@@ -61,7 +61,7 @@ def by_part(nbytes: Mapping[str, int], plan: Plan, ports: Mapping[str, Port], si
     for name, size in nbytes.items():
         if state := ports[name].state:
             parts["state" if state[0] is Layout.BOUNDARY else "kv"] += size
-        elif (buffer := plan.used[name]).role is Role.STASH:
+        elif (buffer := plan.used[name]).role is Role.STASH and sizes["depth"]:  # A kernel may keep a count in one.
             parts["stashes" if STASHES in buffer.shape else "draft head"] += size
         elif buffer.role in (Role.WEIGHT, Role.GRADIENT_SUM):
             parts["weights" if buffer.role is Role.WEIGHT else "gradients"] += size

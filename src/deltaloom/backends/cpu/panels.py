@@ -5,7 +5,8 @@ across lanes. A float panel is [depth, panel]. A quantised panel has a record fo
 the order that a product reads it:
 
     scales   [groups, panel], where a block has several groups
-    codes    for each span of 32 columns, its bit planes; a plane of p bits is [p, panel] words of four columns
+    codes    for each span of 32 columns, [bits, panel] words of four columns. A word has one bit plane of the next
+             few steps of four columns, and the words come in the order of their first use
     mins     [groups / 2, panel, 2], where groups have bytes for them
     units    [panel] for the scales, then [panel] for the mins
 
@@ -124,6 +125,11 @@ class Panels:
         """The widths of the bit planes, lowest bits first."""
         bits = 8 if self.unpacked else dtypes.index_bits(self.dtype) if self.indexed else self.coding.bits
         return tuple(width for width in (8, 4, 2, 1) if bits & width)
+
+    @property
+    def words(self) -> list[tuple[int, int]]:
+        """Each word of a span: the first step that it serves, and the width of its plane."""
+        return sorted((first, width) for width in self.planes for first in range(0, 8, 8 // width))
 
     @property
     def span_bytes(self) -> int:

@@ -12,7 +12,7 @@ from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.dot import add_scaled, dot2, dot4, fours, longest_run, partial_element
 from deltaloom.backends.cpu.vector.tiles import fma, full, join, split, stack
 from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, Element, Index, Tile, View
-from deltaloom.backends.cpu.vector.views import load, prefetch, typed
+from deltaloom.backends.cpu.vector.views import LINE, load, prefetch, typed
 
 FLOAT_STEPS = 4  # Columns in one turn of the float loop.
 
@@ -55,13 +55,9 @@ def _column(tiling: Tiling, x: View, at: Index, element: Element) -> Tile:
 
 def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -> Tile:
     panels, isa, coding = tiling.panels, tiling.panels.isa, tiling.panels.coding
-    if not panels.unpacked:
-        share = -(-panels.record_bytes // panels.spans)
-        prefetch(record, span * share + isa.streaming.prefetch_bytes, share)
-    else:
-        for row in range(tiling.rows):
-            prefetch(x[row + tiling.rows], span * (panels.activations.block_bytes // panels.spans))
-
+    for row in range(tiling.rows if panels.unpacked else 0):
+        prefetch(x[row + tiling.rows], span * (panels.activations.block_bytes // panels.spans))
+    codes = records.codes(panels, record, span, streamed=not panels.unpacked)
     element, run = partial_element(isa, coding.bits), min(coding.group // 4, longest_run(isa, coding.bits, coding.zero))
     for first in range(0, records.STEPS, run):
         group = span * (SPAN // coding.group) + 4 * first // coding.group
@@ -71,10 +67,20 @@ def _add_span(tiling: Tiling, whole: Tile, x: View, record: View, span: Index) -
         else:
             partial = full(0, 1, 1, element)
         for step in range(first, first + run):
+            if not panels.unpacked:
+                _fetch_ahead(panels, record, span, step)
             activations = fours(isa, x + SPAN * span, step, tiling.rows)
-            partial = dot4(isa, coding.bits, partial, records.codes(panels, record, span, step), activations)
+            partial = dot4(isa, coding.bits, partial, next(codes), activations)
         whole = add_scaled(isa, whole, partial, records.factor(panels, record, group))
     return whole
+
+
+def _fetch_ahead(panels: Panels, record: View, span: Index, step: int) -> None:
+    """Each step asks for its share of a later record, since a burst of requests would wait for room."""
+    share = -(-panels.record_bytes // panels.spans)
+    for line in range(0, share, LINE):
+        if line * records.STEPS // share == step:
+            prefetch(record, span * share + panels.isa.streaming.prefetch_bytes + line)
 
 
 def _add_block(tiling: Tiling, sums: Tile, whole: Tile, x: View, record: View) -> Tile:

@@ -1,5 +1,6 @@
 """Reads and writes the records of a panel, whose layout is in `panels`."""
 
+from collections.abc import Iterator
 from functools import reduce
 from itertools import pairwise
 
@@ -7,7 +8,7 @@ from deltaloom.backends.cpu.kernels.ggml import READERS
 from deltaloom.backends.cpu.panels import FloatPanels, Panels
 from deltaloom.backends.cpu.vector.bridge import inline
 from deltaloom.backends.cpu.vector.dot import as_factor, look_up, partial_element
-from deltaloom.backends.cpu.vector.tiles import fma, full, split
+from deltaloom.backends.cpu.vector.tiles import fma, full
 from deltaloom.backends.cpu.vector.values import (
     BF16,
     F16,
@@ -24,7 +25,7 @@ from deltaloom.backends.cpu.vector.values import (
     Tile,
     View,
 )
-from deltaloom.backends.cpu.vector.views import load, rows_of, scatter, store, typed
+from deltaloom.backends.cpu.vector.views import load, load_in_order, rows_of, scatter, store, typed
 from deltaloom.formats import dtypes
 
 STEPS = 8  # Words of four codes in a span.
@@ -44,18 +45,29 @@ def _merged(fields: list[Tile]) -> Tile:
     return reduce(lambda bits, more: bits | more, fields)
 
 
-def codes(panels: Panels, record: View, span: Index, step: int) -> Tile:
-    """Four columns of every row, a byte each. Step s of a p-bit plane is in word s % p, from bit s // p * p."""
-    words, low, fields = _words(panels, record, span), 0, []
+def codes(panels: Panels, record: View, span: Index, *, streamed: bool = False) -> Iterator[Tile]:
+    """For each step, four columns of every row, a byte each. A word is loaded when its first step is asked for.
+
+    Those of a `streamed` record are loaded strictly in order, which the processor's own prefetching needs.
+    """
+    words, lanes, held = _words(panels, record, span), panels.isa.panel, {}
     element, each = (U8, 1) if panels.isa.dot == "sdot" else (U32, EACH_BYTE)  # NEON shifts bytes, which saves masks.
-    for width in panels.planes:
-        word, shift = load(words[low + step % width], 0, panels.isa.panel).bits(element), step // width * width
-        moved = word >> shift - low if shift >= low else word << low - shift
-        fields.append((moved & (2**width - 1 << low) * each).bits(U32))
-        low += width
-    if not panels.indexed:
-        return _merged(fields)
-    return look_up(panels.isa, [level + panels.coding.zero for level in dtypes.LEVELS[panels.dtype]], _merged(fields))
+    for step in range(STEPS):
+        for at, (first, width) in enumerate(panels.words):
+            if first == step:
+                held[width] = (
+                    load_in_order(words[at], lanes, panels.isa.lanes) if streamed else load(words[at], 0, lanes)
+                )
+        low, fields = 0, []
+        for width in panels.planes:
+            word, shift = held[width].bits(element), step * width % 8
+            moved = word >> shift - low if shift >= low else word << low - shift
+            fields.append((moved & (2**width - 1 << low) * each).bits(U32))
+            low += width
+        if panels.indexed:
+            table = [level + panels.coding.zero for level in dtypes.LEVELS[panels.dtype]]
+            fields = [look_up(panels.isa, table, _merged(fields))]
+        yield _merged(fields)
 
 
 def factor(panels: Panels, record: View, group: Index) -> Tile:
@@ -84,9 +96,8 @@ def units(panels: Panels, record: View, of_mins: bool = False) -> Tile:
 
 @inline
 def unpack_span(panels: Panels, record: View, roomy: View, span: Index) -> None:
-    for step in range(STEPS):
-        words = _words(panels.roomy, roomy, span)
-        store(words[step], 0, codes(panels, record, span, step))
+    for step, four in enumerate(codes(panels, record, span)):
+        store(_words(panels.roomy, roomy, span)[step], 0, four)
 
 
 @inline
@@ -111,9 +122,10 @@ def write_lane(panels: Panels | FloatPanels, stored: View, record: View, lane: I
     for span, span_codes in enumerate(block.codes):
         steps, low = (span_codes ^ (128 if _signed(panels) and not panels.indexed else 0)).bits(U32), 0
         for width in panels.planes:
-            fields = split(steps >> low & (2**width - 1) * EACH_BYTE, width)
-            words = _merged([field << index * width for index, field in enumerate(fields)])
-            scatter(_words(panels, record, span) + low * panels.isa.panel, lane, words)
+            plane, sharing = steps >> low & (2**width - 1) * EACH_BYTE, 8 // width
+            words = _merged([plane.pick(range(index, STEPS, sharing)) << index * width for index in range(sharing)])
+            for index in range(width):
+                _words(panels, record, span)[panels.words.index((index * sharing, width)), lane] = words.pick([index])
             low += width
     if block.scales:
         scatter(_part(panels, record, 0, U8), lane, block.scales)
@@ -130,10 +142,10 @@ def read_lane(panels: Panels | FloatPanels, record: View, lane: Index, span: Ind
         return
     # Reading from `lane` elements further on puts that row in lane 0; the lanes after it are never used.
     unit, *min_unit = (units(panels, record + 2 * lane, of_mins).pick([0]) for of_mins in _kinds_of_unit(panels))
-    for step in range(STEPS):
+    for step, word in enumerate(codes(panels, record + 4 * lane, span)):
         group = span * (panels.groups // panels.spans) + 4 * step // panels.coding.group
         scale, minimum = _scale_and_min(panels, record, lane, group)
-        four = codes(panels, record + 4 * lane, span, step).pick([0]).bits(I8 if _signed(panels) else U8)
+        four = word.pick([0]).bits(I8 if _signed(panels) else U8)
         values = (four.to(I32) - panels.coding.zero).to(F32) * (unit * scale)
         if min_unit:
             values -= min_unit[0] * minimum
@@ -147,11 +159,11 @@ def read_span(panels: Panels | FloatPanels, record: View, span: Index, y: View) 
     if isinstance(panels, FloatPanels):
         store(y, 0, load(typed(record, FLOAT_ELEMENTS[panels.dtype]), 0, lanes))
         return
-    for step in range(STEPS):
+    for step, word in enumerate(codes(panels, record, span)):
         if 4 * step % panels.coding.group == 0:
             group = span * (panels.groups // panels.spans) + 4 * step // panels.coding.group
             scale, offset = _scales_and_offsets(panels, record, group)
-        four = codes(panels, record, span, step).bits(I32)
+        four = word.bits(I32)
         for byte in range(4):
             code = four << 24 - 8 * byte >> 24 if _signed(panels) else four >> 8 * byte & 255
             store(y[4 * step + byte], 0, fma((code - panels.coding.zero).to(F32), scale, offset))

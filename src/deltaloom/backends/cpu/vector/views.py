@@ -8,7 +8,7 @@ from llvmlite import ir
 from deltaloom.backends.cpu.vector.bridge import inline
 from deltaloom.backends.cpu.vector.target import family
 from deltaloom.backends.cpu.vector.threads import address_of
-from deltaloom.backends.cpu.vector.tiles import iota, llvm_suffix, stack
+from deltaloom.backends.cpu.vector.tiles import iota, join, llvm_suffix, stack
 from deltaloom.backends.cpu.vector.values import (
     F16,
     F32,
@@ -78,6 +78,20 @@ def present(view: View) -> Tile:
 def load(view: View, at: Index, lanes: int, rows: int = 1) -> Tile:
     """`view[at : at + lanes]`, or `view[:rows, at : at + lanes]` of a matrix."""
     return stack([((view[row] if view.strides else view) + at).read(lanes) for row in range(rows)])
+
+
+class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
+    def descr(self, text: list[str]) -> None:
+        super().descr(text)
+        text[-1] = text[-1].replace("load", "load volatile", 1)
+
+
+def load_in_order(view: View, lanes: int, register_lanes: int) -> Tile:
+    """`load` of one row, a register at a time. LLVM moves no such load past another."""
+    registers = [(view + at).read(register_lanes) for at in range(0, lanes, register_lanes)]
+    for register in registers:
+        register.rows[0].__class__ = _VolatileLoad  # llvmlite has no word for it.
+    return join(registers)
 
 
 @inline

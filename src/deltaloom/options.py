@@ -24,6 +24,7 @@ Decay = Literal["cosine", "linear", "none"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MOST_DRAFTS = 16
+KEY_VARIABLE = "DELTALOOM_API_KEY"
 NO_ADAPTER = "none"  # The name by which a request asks for the base model.
 
 # These keep an edited logit far inside float32, even after a frequency penalty for each token of a full context.

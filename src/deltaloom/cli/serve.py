@@ -1,20 +1,15 @@
 """`deltaloom serve`: the HTTP server."""
 
-from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from contextlib import ExitStack
+from typing import Annotated
 
 import typer
 
 from deltaloom.cli.arguments import Model, with_option_groups
 from deltaloom.cli.loading import load_model
 from deltaloom.cli.terminal import note
-from deltaloom.errors import OptionError, RequestError
-from deltaloom.options import EngineOptions, size_text
-
-if TYPE_CHECKING:
-    from deltaloom.llm import LLM
-
-KEY_VARIABLE = "DELTALOOM_API_KEY"
+from deltaloom.errors import OptionError
+from deltaloom.options import KEY_VARIABLE, EngineOptions
 
 
 @with_option_groups
@@ -39,40 +34,36 @@ def serve(
     drain: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long requests may go on after SIGTERM or Ctrl-C.")
     ] = 60,
+    replicas: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Run N engines on Ray Serve. Engine options are for each."),
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Put the replicas on this Ray cluster. Default: a local Ray."),
+    ] = None,
     engine: EngineOptions,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs over HTTP."""
-    import logging
-
     from deltaloom.server.listening import bind, is_loopback, serve_until_stopped, url_of
 
-    if api_key is not None and (not api_key or not api_key.isascii() or api_key != api_key.strip()):
-        raise OptionError("the API key must be ASCII text, with no space around it")
-    with bind(host, port) as listener:
-        exposed = not is_loopback(listener)
-        if exposed and not (api_key or no_api_key):
-            raise OptionError(f"other machines can reach {host}; set --api-key or {KEY_VARIABLE}, or pass --no-api-key")
-        from deltaloom.server.access import Access
+    if ray_address is not None and not replicas:
+        raise OptionError("--ray-address needs --replicas, to say how many engines to run there")
+    with bind(host, port) as listener, ExitStack() as stack:
+        from deltaloom.server.access import access_for
         from deltaloom.server.app import create_app
+        from deltaloom.server.served import Served, check_model, warm_up
+        from deltaloom.server.visits import show_log
 
-        # Other machines use names that are not known here, and a page that borrows one still lacks the key.
-        hosts = ["*"] if exposed and api_key else [name.lower() for name in [host, *(allow_host or ())]]
-        access = Access(api_key, hosts, [origin.lower().rstrip("/") for origin in allow_origin or ()])
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        logging.getLogger("deltaloom.server").setLevel(logging.INFO)
-        with load_model(model, engine, _check) as llm:
-            with suppress(RequestError):  # A model's first grammar would hold up every stream for a second.
-                llm.prepare([0], regex="a")
-            sizes = f"context: {llm.context:,} tokens | slots: {llm.slots} | memory: {size_text(llm.memory_bytes)}"
-            banner = f"Serving {llm.name} at {url_of(listener)} | {sizes}"
-            if llm.adapters:
-                banner += f"\nA request gets an adapter by giving its name as the model: {', '.join(llm.adapters)}"
-            serve_until_stopped(create_app(llm, access, keep_alive), listener, drain, lambda: note(banner))
+        hosts, exposed, url = [host, *(allow_host or ())], not is_loopback(listener), url_of(listener)
+        access = access_for(api_key, hosts, allow_origin or (), exposed=exposed, keyless=no_api_key)
+        show_log()
+        if replicas:
+            from deltaloom.fleet.launch import launch
 
-
-def _check(llm: "LLM") -> None:
-    """A template that is not Jinja stops the start. A model with none can still serve completions."""
-    if llm.name in llm.adapters:
-        raise OptionError(f"an adapter cannot be served under the model's own name, {llm.name}; name it with NAME=DIR")
-    with suppress(RequestError):
-        llm.chat_tokens([{"role": "user", "content": "?"}])
+            app, served = stack.enter_context(launch(model, engine, replicas, ray_address, access, keep_alive, url))
+        else:
+            llm = stack.enter_context(load_model(model, engine, check_model))
+            warm_up(llm)
+            app, served = create_app(llm, access, keep_alive), Served.of(llm)
+        serve_until_stopped(app, listener, drain, lambda: note(served.banner(url, replicas)))

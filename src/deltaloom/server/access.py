@@ -8,6 +8,8 @@ from secrets import compare_digest
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deltaloom.errors import OptionError
+from deltaloom.options import KEY_VARIABLE
 from deltaloom.server.failures import ApiError
 
 LOCAL_NAMES = "localhost", "host.docker.internal"  # No stranger's DNS can answer for these.
@@ -21,6 +23,10 @@ class Access:
     hosts: Collection[str] = ()
     origins: Collection[str] = ()
 
+    def __post_init__(self) -> None:
+        if (key := self.api_key) is not None and (not key or not key.isascii() or key != key.strip()):
+            raise OptionError("the API key must be ASCII text, with no space around it")
+
     def check(self, headers: Headers, *, needs_key: bool) -> None:
         # A page can point its own name at this machine, and is then no longer cross-origin. Its Host gives it away.
         name = _host_name(headers.get("host", ""))
@@ -32,6 +38,20 @@ class Access:
         if needs_key and self.api_key and not _has_key(headers, self.api_key):
             message = "the API key is missing or wrong; send it as a bearer token or in x-api-key"
             raise ApiError(401, message, "invalid_api_key")
+
+
+def access_for(
+    api_key: str | None, hosts: Collection[str], origins: Collection[str], *, exposed: bool, keyless: bool
+) -> Access:
+    """From what a user gave. A server that is `exposed` to other machines needs a key, unless it is to be `keyless`."""
+    # Other machines use names that are not known here, and a page that borrows one still lacks the key.
+    names = ["*"] if exposed and api_key else [name.lower() for name in hosts]
+    access = Access(api_key, names, [origin.lower().rstrip("/") for origin in origins])
+    if exposed and not (api_key or keyless):
+        raise OptionError(
+            f"other machines can reach this server; set --api-key or {KEY_VARIABLE}, or pass --no-api-key"
+        )
+    return access
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,7 @@ class Answer(Response):
             self._visit.replies = self._generation.replies
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await departure(receive)
         self._generation.fail(ClientDisconnect())
 
     async def _whole(self, send: Send) -> None:
@@ -76,15 +75,15 @@ class Answer(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         events = writer.opening(generation.prompts)
         while not generation.over:
-            await self._write(send, map(_frame, events))
+            await self._write(send, map(frame, events))
             if monotonic() >= self._last_sent + keep_alive:  # A queue, a prefill, or a tool call, which is sent whole.
                 comment = b": prefill %d/%d\n" % generation.progress if generation.progress else b""
-                await self._send(send, comment + b"".join(map(_frame, writer.ping())))
+                await self._send(send, comment + b"".join(map(frame, writer.ping())))
             pieces = await generation.pieces(self._last_sent + keep_alive - monotonic())
             events = chain.from_iterable(starmap(writer.piece, pieces))
         if isinstance(generation.error, ClientDisconnect):
             raise generation.error
-        await self._write(send, map(_frame, chain(events, self._ending())), last=True)
+        await self._write(send, map(frame, chain(events, self._ending())), last=True)
 
     def _ending(self) -> Iterator[Event]:
         if error := self._generation.error:
@@ -105,23 +104,34 @@ class Answer(Response):
 
     async def _send(self, send: Send, data: bytes, *, last: bool = False) -> None:
         self._generation.blocked = True  # Nothing else runs to see this, unless the send has to wait.
-        try:
-            for start in range(0, len(data) or 1, CHUNK_BYTES):
-                end = start + CHUNK_BYTES
-                more = end < len(data) or not last
-                async with asyncio.timeout(STALL_SECONDS):
-                    await send({"type": "http.response.body", "body": data[start:end], "more_body": more})
-        except OSError:  # A timeout is one.
-            raise ClientDisconnect from None
+        await send_body(send, data, last=last)
         self._generation.blocked, self._last_sent = False, monotonic()
+
+
+async def departure(receive: Receive) -> None:
+    """Returns when the client has left."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def send_body(send: Send, data: bytes, *, last: bool) -> None:
+    """Raises `ClientDisconnect` if the client stalls."""
+    try:
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            end = start + CHUNK_BYTES
+            more = end < len(data) or not last
+            async with asyncio.timeout(STALL_SECONDS):
+                await send({"type": "http.response.body", "body": data[start:end], "more_body": more})
+    except OSError:  # A timeout is one.
+        raise ClientDisconnect from None
 
 
 def _chunk(frames: Iterator[bytes]) -> bytes:
     """The next frames, until they fill a chunk."""
     taken, size = [], 0
-    while size < CHUNK_BYTES and (frame := next(frames, None)):
-        taken.append(frame)
-        size += len(frame)
+    while size < CHUNK_BYTES and (data := next(frames, None)):
+        taken.append(data)
+        size += len(data)
     return b"".join(taken)
 
 
@@ -129,7 +139,7 @@ def _json(value: Json) -> bytes:
     return to_json(value, fallback=iter)
 
 
-def _frame(event: Event) -> bytes:
+def frame(event: Event) -> bytes:
     if isinstance(event, str):
         return b"data: %s\n\n" % event.encode()
     name = b"event: %s\n" % event["type"].encode() if "type" in event else b""

@@ -11,11 +11,13 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from deltaloom.llm import LLM
 from deltaloom.server.access import Access, Gate
+from deltaloom.server.backlog import Backlog
 from deltaloom.server.dialects.chat import ChatBody
 from deltaloom.server.dialects.completions import CompletionBody
 from deltaloom.server.dialects.fields import GenerationBody, QueryBody
@@ -26,7 +28,7 @@ from deltaloom.server.failures import explain
 from deltaloom.server.job import Json
 from deltaloom.server.metrics import Metrics
 from deltaloom.server.service import Service
-from deltaloom.server.visits import Visits
+from deltaloom.server.visits import Visit, Visits, log_visit
 
 GENERATIONS: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,
@@ -77,11 +79,20 @@ def create_app(llm: LLM, access: Access = Access(), keep_alive: float = 2) -> Fa
     async def no_route(request: Request, error: HTTPException) -> Response:
         return explain(error).response(request.scope["path"])
 
+    def ended(path: str, visit: Visit) -> None:
+        metrics.record(path, visit)
+        log_visit(path, visit)
+
+    guard(app, access, service.backlog, ended)
+    return app
+
+
+def guard(app: Starlette, access: Access, backlog: Backlog, ended: Callable[[str, Visit], None]) -> None:
+    """Has each request checked before it reaches the routes, and each of their exceptions answered."""
     app.add_middleware(Gate, access)
-    app.add_middleware(Visits, service.backlog, metrics, _PATHS)
+    app.add_middleware(Visits, backlog, ended, _PATHS)
     if access.origins:  # Outermost, so that a page can read its errors too.
         app.add_middleware(CORSMiddleware, list(access.origins), allow_methods=["GET", "POST"], allow_headers=["*"])
-    return app
 
 
 class _Api(FastAPI):

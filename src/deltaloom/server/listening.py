@@ -63,9 +63,14 @@ def serve_until_stopped(app: ASGIApp, listener: socket.socket, drain_seconds: in
     server = uvicorn.Server(config)
     for number in signal.SIGTERM, signal.SIGINT:  # uvicorn raises it again when done, before the model is closed.
         signal.signal(number, server.handle_exit)
-    sys.setswitchinterval(0.0005)  # While a long prompt is tokenised, each step and each write waits this for the GIL.
-    gc.freeze()  # A full collection would walk every imported object, and hold up a step for tens of milliseconds.
-    gc.set_threshold(YOUNG_OBJECTS)
+    tune_interpreter()
     listener.listen(config.backlog)
     ready()
     server.run([listener])
+
+
+def tune_interpreter() -> None:
+    """For a process that has loaded all it needs, and from now on only serves."""
+    sys.setswitchinterval(0.0005)  # While a long prompt is tokenised, each step and each write waits this for the GIL.
+    gc.freeze()  # A full collection would walk every imported object, and hold up a step for tens of milliseconds.
+    gc.set_threshold(YOUNG_OBJECTS)

@@ -6,10 +6,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from deltaloom.chat.reply import Reply
 from deltaloom.engine.machine import resident_memory
 from deltaloom.llm import LLM
 from deltaloom.server.backlog import Backlog
+from deltaloom.server.visits import Visit
 
 _WAITS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000
 _STEPS = 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2
@@ -65,15 +65,15 @@ class Metrics:
         gauge("memory_resident_bytes", "What the process holds.", resident_memory)
         gauge("memory_announced_bytes", "The most that it will hold.", lambda: llm.memory_bytes)
 
-    def record(self, path: str, status: int, prepare_seconds: float, replies: Sequence[Reply]) -> None:
-        self._requests.labels(path, status).inc()
-        for reply in replies:
+    def record(self, path: str, visit: Visit) -> None:
+        self._requests.labels(path, visit.status).inc()
+        for reply in visit.replies:
             usage, timings = reply.usage, reply.timings
             for name, counter in self._tokens.items():
                 counter.inc(getattr(usage, f"{name}_tokens"))
             self._queue.observe(timings.queue_seconds)
             if usage.completion_tokens:
-                self._first_token.observe(prepare_seconds + timings.queue_seconds + timings.prefill_seconds)
+                self._first_token.observe(visit.prepare_seconds + timings.queue_seconds + timings.prefill_seconds)
             if usage.completion_tokens > 1:
                 self._per_token.observe(timings.decode_seconds / (usage.completion_tokens - 1))
 

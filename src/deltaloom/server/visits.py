@@ -3,7 +3,7 @@
 import logging
 import re
 from asyncio import CancelledError, Lock, sleep
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from traceback import clear_frames
@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from deltaloom.chat.reply import Reply
 from deltaloom.server.backlog import Backlog, Hold
 from deltaloom.server.failures import ApiError, explain, log
-from deltaloom.server.metrics import Metrics
 
 CLIENT_LEFT = 499  # As nginx logs it.
 POLLED = "/health", "/metrics"  # Logged only when they fail.
@@ -28,6 +27,7 @@ class Visit:
     prepare_seconds: float = 0  # From its arrival until it was ready for the engine.
     replies: Sequence[Reply] = ()
     skipped_tools: Sequence[str] = ()
+    relayed: bool = False  # A fleet's replica answered it.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Visits:
 
     app: ASGIApp
     backlog: Backlog
-    metrics: Metrics
+    ended: Callable[[str, Visit], None]  # Is given the path.
     paths: Sequence[str]  # Any other is the client's text, which is neither logged nor a label.
     _turnstile: Lock = field(default_factory=Lock)
 
@@ -68,14 +68,19 @@ class Visits:
                 await failure.response(scope["path"])(scope, receive, send)
         finally:
             visit.hold.release()
-            self._record(scope["path"] if scope["path"] in self.paths else "other", visit)
+            visit.status = visit.status or CLIENT_LEFT
+            self.ended(scope["path"] if scope["path"] in self.paths else "other", visit)
 
-    def _record(self, path: str, visit: Visit) -> None:
-        status = visit.status or CLIENT_LEFT
-        self.metrics.record(path, status, visit.prepare_seconds, visit.replies)
-        if path not in POLLED or status != 200:
-            level = logging.WARNING if visit.skipped_tools else logging.INFO
-            log.log(level, "%s %d %.3fs%s", path, status, perf_counter() - visit.arrived, _facts(visit))
+
+def log_visit(path: str, visit: Visit) -> None:
+    if path not in POLLED or visit.status != 200:
+        level = logging.WARNING if visit.skipped_tools else logging.INFO
+        log.log(level, "%s %d %.3fs%s", path, visit.status, perf_counter() - visit.arrived, _facts(visit))
+
+
+def show_log() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
 
 
 def _facts(visit: Visit) -> str:

@@ -30,7 +30,7 @@ from deltaloom.server.job import Job, Json
 BETWEEN_BLOCKS = "\n\n"
 
 # Claude Code opens its system prompt with this line, and a new hash in it each time would defeat the cache.
-_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class Block(Part):
@@ -107,7 +107,7 @@ class Conversation(TemplateFields):
 
     def prompt(self) -> tuple[list[Json], Json]:
         """The messages, and their settings. As in Anthropic's API, the model thinks only when it is asked to."""
-        system = _BILLING.sub("", text_of(self.system, BETWEEN_BLOCKS))
+        system = BILLING.sub("", text_of(self.system, BETWEEN_BLOCKS))
         messages = [{"role": "system", "content": system}] if system else []
         messages += in_call_order([message for turn in self.messages for message in turn.as_messages()])
         tools = [tool for tool in self.tools or () if not tool.hosted]

@@ -21,6 +21,14 @@ _QUIET = {
     "RAY_DEDUP_LOGS": "0",  # It would merge the lines of different requests.
     "RAY_COLOR_PREFIX": "0",
 }
+# For a local Ray, whose idle work at its own rates takes a tenth of a core from the engines.
+_SLOW_TIMERS = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5", "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
+_SYSTEM = {
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,  # They are for the dashboard.
+    "raylet_report_resources_period_milliseconds": 1000,
+    "worker_niceness": 0,  # At Ray's 15, any other program would starve the replicas.
+}
 
 
 def check_ray(address: str | None) -> None:
@@ -35,7 +43,7 @@ def connected(address: str | None) -> Iterator[None]:
     """To the cluster at `address`, or else to a Ray of our own, which ends with this. Ray must not be imported yet."""
     os.environ.update(_QUIET)  # It reads them on import.
     if address is None:  # Whoever can call Ray can run code as this user, and other users can reach loopback.
-        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ.update(_SLOW_TIMERS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray.serve
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
@@ -74,8 +82,7 @@ def _start() -> None:
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level="warning",
-            # At Ray's niceness of 15, any other program would starve the replicas.
-            _system_config={"enable_metrics_collection": False, "worker_niceness": 0},
+            _system_config=dict(_SYSTEM),
         )
 
 

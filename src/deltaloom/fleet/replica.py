@@ -19,6 +19,8 @@ from deltaloom.server.served import Served, check_model, warm_up
 from deltaloom.server.visits import show_log
 
 EVENT_END = b"\n\n"
+# Seconds. A write through Ray takes 2 ms of a core, so at a single server's pace eight streams took 8% of two cores.
+PERIOD = 0.2
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Replica:
         show_log()
         self._llm = LLM(model, before_weights=check_model, **options)
         warm_up(self._llm)
-        self._app = create_app(self._llm, keep_alive=keep_alive)
+        self._app = create_app(self._llm, keep_alive=keep_alive, period=PERIOD)
         self._name = f"{socket.gethostname()}/{os.getpid()}"
         self._running: set[asyncio.Future[None]] = set()  # The loop itself holds tasks weakly.
         tune_interpreter()

@@ -27,6 +27,7 @@ from deltaloom.server.dialects.tokens import DetokenizeBody, TokenizeBody
 from deltaloom.server.failures import explain
 from deltaloom.server.job import Json
 from deltaloom.server.metrics import Metrics
+from deltaloom.server.relay import PERIOD
 from deltaloom.server.service import Service
 from deltaloom.server.visits import Visit, Visits, log_visit
 
@@ -45,9 +46,11 @@ _PATHS = *GENERATIONS, *QUERIES, "/v1/models", "/health", "/metrics", "/openapi.
 _SCHEMAS = "#/components/schemas/"
 
 
-def create_app(llm: LLM, access: Access = Access(), keep_alive: float = 2) -> FastAPI:  # noqa: B008 - It is frozen.
-    """The caller closes `llm`. `keep_alive` is the longest silence in a stream, in seconds."""
-    service = Service(llm, keep_alive)
+def create_app(llm: LLM, access: Access = Access(), keep_alive: float = 2, period: float = PERIOD) -> FastAPI:  # noqa: B008 - It is frozen.
+    """The caller closes `llm`. In a stream, `keep_alive` seconds are the longest silence, and the tokens of `period`
+    seconds share a write.
+    """
+    service = Service(llm, keep_alive, period)
     metrics, names = Metrics(llm, service.backlog), (llm.name, *llm.adapters)
     cards = {name: _model_card(llm, name) for name in names}
     # The documentation pages would load scripts from elsewhere.

@@ -16,7 +16,8 @@ class Relay:
     The timer mostly fires during a step instead, when the GIL is free.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, period: float = PERIOD) -> None:
+        self._period = period
         self._deliveries: deque[Callable[[], None]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._asleep = True
@@ -34,6 +35,6 @@ class Relay:
         self._asleep = True  # Before looking, so that a post which the look misses wakes the loop.
         if self._deliveries:
             self._asleep = False
-            self._timer = asyncio.get_running_loop().call_later(PERIOD, self._flush)
+            self._timer = asyncio.get_running_loop().call_later(self._period, self._flush)
         for _ in range(len(self._deliveries)):
             self._deliveries.popleft()()

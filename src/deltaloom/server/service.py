@@ -33,11 +33,11 @@ Result = TypeVar("Result")
 
 
 class Service:
-    def __init__(self, llm: LLM, keep_alive: float) -> None:
+    def __init__(self, llm: LLM, keep_alive: float, period: float) -> None:
         # The engine has an allowance of its own for the tokens that its slots hold.
         self.backlog = Backlog(queue_bytes(llm.context) + TOKEN_BYTES * llm.slots * llm.context)
         self._llm, self._keep_alive = llm, keep_alive
-        self._relay = Relay()
+        self._relay = Relay(period)
         # One thread: under the GIL more would be no faster, and each would need room to parse the largest body.
         self._worker = ThreadPoolExecutor(1, "deltaloom-prepare")
 

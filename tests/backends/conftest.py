@@ -1,11 +1,15 @@
 import os
+from collections.abc import Callable
 
+import numpy as np
 import pytest
 
-from deltaloom.backends.cpu import library
+from deltaloom.backends.cpu import library, team
 from deltaloom.backends.program import silent
 from deltaloom.formats.dtypes import WEIGHT_TYPES
 from tests.backends.harness import BACKENDS, ISAS, Backend, reference
+
+FENCE = 1 << 16
 
 
 def _prepared(request: pytest.FixtureRequest) -> Backend:
@@ -25,3 +29,22 @@ def backend(request: pytest.FixtureRequest) -> Backend:
 @pytest.fixture(scope="session", params=["reference", *BACKENDS])
 def any_backend(request: pytest.FixtureRequest) -> Backend:
     return _prepared(request)
+
+
+@pytest.fixture
+def fences_hold(monkeypatch: pytest.MonkeyPatch) -> Callable[[], bool]:
+    """Fences the CPU team's memory in. Says whether the fences that were put up since it was last asked are whole."""
+    fences = []
+
+    def fenced(nbytes):
+        block = np.full(nbytes + 2 * FENCE, 0xA5, np.uint8)
+        block[FENCE : FENCE + nbytes] = 0
+        fences.extend([block[:FENCE], block[FENCE + nbytes :]])
+        return block[FENCE : FENCE + nbytes]
+
+    def hold():
+        whole = [(fences.pop() == 0xA5).all() for _ in range(len(fences))]
+        return bool(whole) and all(whole)
+
+    monkeypatch.setattr(team, "allocate", fenced)
+    return hold

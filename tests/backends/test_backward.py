@@ -6,7 +6,10 @@ from functools import cache
 import numpy as np
 import pytest
 
+from deltaloom.backends.cpu import library
+from deltaloom.backends.cpu.footprint import CpuFootprint
 from deltaloom.backends.host import read_flat
+from deltaloom.backends.program import silent
 from deltaloom.formats.dtypes import F32, WEIGHT_TYPES
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan import kernels as op
@@ -17,7 +20,7 @@ from deltaloom.plan.contract import Access, KernelSpec
 from deltaloom.plan.inputs import ONE, OUTPUTS, ROWS, TABLES, Capacity, Extent
 from deltaloom.plan.plan import Plan, Step
 from tests.backends.cases import seeded_matrix
-from tests.backends.harness import Net, assert_same_bits, on_cpu, reference, single_chunks
+from tests.backends.harness import ISAS, Net, assert_same_bits, on_cpu, reference, single_chunks
 
 LENGTHS = 1, 150, 2, 117  # Of the sequences: under a conv's taps, and over an interval and a block of attention.
 COUNT, PICKED, EXPERTS, ACTIVE = sum(LENGTHS), 23, 5, 2
@@ -147,6 +150,19 @@ def prepared(name):
     return trial, trial.plan()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compiled(request):
+    """The kernels of the chosen tests at once, since each compilation starts its own processes."""
+    chosen = {
+        item.callspec.params.get("name")
+        for item in request.session.items
+        if item.module is request.module and hasattr(item, "callspec")
+    }
+    plans = [prepared(name)[1] for name in CASES | FROZEN if name in chosen]
+    launches = (how for plan in plans for how in CpuFootprint.of(plan, 2, ISAS["host"]).fullest_launches(plan.sizes))
+    library.require(ISAS["host"], dict.fromkeys(how.variant for how in launches), 2, silent)
+
+
 def run(backend, name, *, threads=2, changed=None, passes=1):
     """The result, its seeded gradient, and each trained weight's gradient."""
     trial, plan = prepared(name)
@@ -194,8 +210,9 @@ def test_gradients_match_finite_differences(device, name):
 
 
 @pytest.mark.parametrize("name", [*CASES, *FROZEN])
-def test_the_cpu_matches_the_reference(name):
+def test_the_cpu_matches_the_reference_within_its_scratch(name, fences_hold):
     (expected_y, _, expected), (y, _, gradients) = run(reference, name), run(on_cpu("host"), name)
+    assert fences_hold()
     if name in CASES:  # The others round their inputs to int8.
         np.testing.assert_allclose(y, expected_y, rtol=0, atol=1e-5 * np.abs(expected_y).max())
     for weight, gradient in expected.items():

@@ -1,7 +1,6 @@
-import numpy as np
 import pytest
 
-from deltaloom.backends.cpu import library, team
+from deltaloom.backends.cpu import library
 from deltaloom.backends.program import silent
 from deltaloom.backends.step import Chunk, Draw
 from deltaloom.errors import ModelError, PlanError
@@ -12,8 +11,6 @@ from deltaloom.plan.inputs import OUTPUTS
 from tests.backends import cases
 from tests.backends.cases import CHAINS, FEW_ROWS, PAGED, RECURRENT, SINGLE_KERNELS, case
 from tests.backends.harness import ISAS, TESTED_ISAS, Net, on_cpu, single_chunks
-
-FENCE = 1 << 16
 
 
 @pytest.mark.parametrize(
@@ -52,28 +49,18 @@ def widest_draws(vocab):
 
 def full_slab(dtype):
     """Every row of the capacity in use, and enough panels for the largest group."""
-    net = Net(single_chunks(23))
-    cases.matmul(net, dtype, cases.random_blocks, 300, 1280)
+    net = Net(single_chunks(47))
+    cases.matmul(net, dtype, cases.seeded_matrix, 300, 1280)
     return net
 
 
 @pytest.mark.parametrize("isa", TESTED_ISAS)
-def test_kernels_write_nothing_outside_the_scratch_that_they_ask_for(monkeypatch, isa):
-    fences = []
-
-    def fenced(nbytes):
-        block = np.full(nbytes + 2 * FENCE, 0xA5, np.uint8)
-        block[FENCE : FENCE + nbytes] = 0
-        fences.extend([block[:FENCE], block[FENCE + nbytes :]])
-        return block[FENCE : FENCE + nbytes]
-
-    monkeypatch.setattr(team, "allocate", fenced)
+def test_kernels_write_nothing_outside_the_scratch_that_they_ask_for(fences_hold, isa):
     users = ("attention", "delta_rule", "gated_delta_net", "norm_then_matmuls", "matmul_then", "route", "gated_experts")
     nets = {case.name: case.net() for case in (*SINGLE_KERNELS, *CHAINS) if case.name.startswith(users)}
     nets |= {f"sample-{vocab}": widest_draws(vocab) for vocab in (2, 33, 64, 1001)}
-    nets |= {f"slab-{dtype}": full_slab(dtype) for dtype in cases.BLOCK_TYPES}
+    nets |= {f"slab-{dtype}": full_slab(dtype) for dtype in WEIGHT_TYPES}
     library.prepare(ISAS[isa], WEIGHT_TYPES, 2, silent)  # At once, since each compilation starts its own processes.
     for name, net in nets.items():
         net.run(on_cpu(isa), threads=1)
-        assert fences and all((fence == 0xA5).all() for fence in fences), name
-        fences.clear()
+        assert fences_hold(), name

@@ -11,7 +11,9 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import reduce
 from itertools import pairwise
+from operator import or_
 from pathlib import Path
 from statistics import geometric_mean
 from time import perf_counter
@@ -29,6 +31,7 @@ from deltaloom.plan.inputs import Extent
 from deltaloom.report.limits import measure_limits
 
 LEAST_RATIO = 1.5
+LIMIT_READINGS = 8  # The best counts. A host may give a virtual machine two halves of one core for a while.
 ENOUGH_SHARE = 85  # Percent of the machine's limit, at which a cell may stay under that ratio.
 
 Report = dict[str, Any]  # As `deltaloom bench --json` prints it, and perhaps a prefill_limit.
@@ -159,7 +162,8 @@ def measure(folder: Path, cell: Cell) -> Report | None:
 
 def prefill_limit(model: Path, tokens: int, threads: int, *, int8: bool) -> float:
     """Tokens a second, if nothing took time but the arithmetic at its peak, or else one read of the weights."""
-    checkpoint, limits = open_checkpoint(model), measure_limits("cpu", threads, silent, passes=3)
+    readings = (measure_limits("cpu", threads, silent, passes=1) for _ in range(LIMIT_READINGS))
+    checkpoint, limits = open_checkpoint(model), reduce(or_, readings)
     plan = build_plan(checkpoint.spec, checkpoint.tensors, full_capacity(tokens, slots=1), "f16")
     cost = plan.cost(Extent(rows=tokens, sequences=1, outputs=1, longest=tokens, attended=tokens * (tokens + 1) // 2))
     computing = cost.matmul_ops / limits.peak(int8) + (cost.attention_ops + cost.recurrence_ops) / limits.float_ops

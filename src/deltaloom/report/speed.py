@@ -13,8 +13,8 @@ from deltaloom.report.blueprint import Blueprint, Workload
 from deltaloom.report.limits import Limits
 from deltaloom.report.sections import Row, sum_rows
 
-BANDWIDTH_SHARE = 0.88  # The limit is the best of several passes, and kernels get about the mean.
-PEAK_SHARE = 0.57  # The rest goes on scales, on unpacking, and on the ends of tiles.
+BANDWIDTH_SHARE = 0.97  # The limit is the best of several passes, which the kernels nearly match in the mean.
+PEAK_SHARE = 0.62  # The rest goes on scales, on unpacking, and on the ends of tiles.
 STEP_SECONDS = 2e-6  # Claims and barrier waits.
 RUN_SECONDS = 4e-4  # Python.
 

@@ -7,9 +7,10 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin, get_type_hints
@@ -188,6 +189,12 @@ def check_options(group: type, values: Mapping[str, Any], error: type[DeltaloomE
             except ValueError as wanted:
                 raise error(f"{name} must be {wanted}, not {reprlib.repr(value)}") from None
     return checked
+
+
+def ranges_text(numbers: Iterable[int]) -> str:
+    """Such as "1-3, 7"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def size_text(nbytes: int, *, up: bool = True) -> str:

@@ -124,10 +124,10 @@ def _fit(
                 footprint, sizes, options, gguf=from_gguf(tensors), gpu_apart=gpu_apart, adapter_bytes=adapted
             )
 
-        usable, budget = free, int(options.get("memory") or 0)
+        usable = free
         if available is None:  # The figure includes the interpreter, which has taken its share already.
             usable += min(resident_memory(), memory_at(_capacity(PAGE_TOKENS, 1, 0)).idle_bytes)
-        target, limit = (budget, budget) if 0 < budget <= usable else (int(usable * SAFE_SHARE), usable)
+        target, limit = memory_bounds(options, usable)
         rooms = Room(target, int(card_limit * SAFE_SHARE)), Room(limit, card_limit)
         return _Fitter(plan, base, drafting, completed, memory_at, spec.max_context, *rooms, usable)
 
@@ -141,6 +141,12 @@ def _fit(
     plan, base = (each.resized(capacity.sizes()) for each in (fitter.plan, fitter.base))
     memory, limit = fitter.memory_at(capacity), fitter.limit.host
     return Fit(plan, base, adapters, capacity, device, threads, memory, limit, fitter.drafting, card, fitter.memory_at)
+
+
+def memory_bounds(options: EngineOptions, usable: int) -> tuple[int, int]:
+    """The bytes that choices aim at, and the most that what is given may take. A budget that can be had is both."""
+    budget = int(options.get("memory") or 0)
+    return (budget, budget) if 0 < budget <= usable else (int(usable * SAFE_SHARE), usable)
 
 
 def _drafting(spec: ModelSpec, options: EngineOptions) -> tuple[Drafting, Callable[[Capacity], Capacity]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from deltaloom.options import ranges_text
 from deltaloom.plan.buffers import Buffer, Dim
 from deltaloom.plan.inputs import Extent, Phase
 from deltaloom.plan.plan import Plan, Step
@@ -25,8 +26,7 @@ class Block:
 
     @property
     def title(self) -> str:
-        runs = ([layer for _, layer in run] for _, run in groupby(enumerate(self.layers), lambda at: at[1] - at[0]))
-        numbers = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        numbers = ranges_text(self.layers)
         return f"{self.phase}: " + (
             f"layer{'s' * (len(self.layers) > 1)} {numbers}" if numbers else "outside the layers"
         )
@@ -103,18 +103,5 @@ def steps_as_dicts(report: Blueprint[Any]) -> list[dict[str, Any]]:
 def _form(plan: Plan, steps: Sequence[Step]) -> object:
     """All that the steps are, but for their buffers' names. Numbering those in order keeps the wiring."""
     numbers: dict[str, int] = {}
-
-    def port(name: str) -> object:
-        return numbers.setdefault(name, len(numbers)), plan.buffers[name].dtype, plan.buffers[name].shape
-
-    return tuple(
-        (
-            step.kernel,
-            step.phase,
-            step.condition,
-            *step.params.items(),
-            *step.bindings,
-            *map(port, step.bindings.values()),
-        )
-        for step in steps
-    )
+    wiring = [numbers.setdefault(name, len(numbers)) for step in steps for name in step.bindings.values()]
+    return *((plan.form(step), step.condition) for step in steps), *wiring

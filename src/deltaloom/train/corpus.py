@@ -5,7 +5,6 @@ import logging
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import DataError, RequestError
+from deltaloom.options import ranges_text
 from deltaloom.train.encoding import SampleEncoder
 from deltaloom.train.forms import parse
 from deltaloom.train.learner import Sample
@@ -97,7 +97,6 @@ def _list(faults: Sequence[_Fault], one_line: bool) -> str:
     unit, places = ("line 1, record", "number") if one_line else ("line", "line")
     numbers = [getattr(fault, places) for fault in faults]
     told = [f"  {unit} {at}: {fault.problem}" for at, fault in zip(numbers, faults[:_MOST_EXPLAINED], strict=False)]
-    runs = ([at for _, at in run] for _, run in groupby(enumerate(numbers[len(told) :]), lambda it: it[1] - it[0]))
-    if rest := ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs):
+    if rest := ranges_text(numbers[len(told) :]):
         told.append(f"  and at {unit} {rest}")
     return "\n".join(told)

@@ -35,6 +35,7 @@ class Learner:
         self, fitted: TrainingFit, tensors: Mapping[str, Tensor], adapter: Adapter | None, progress: Progress = silent
     ) -> None:
         self.plan, self._loras = fitted.plan, fitted.loras or {}
+        self._activation_sums = activation_sums(self.plan)
         weights = dict(tensors)
         for matrix, lora in (adapter or {}).items():
             weights |= {
@@ -82,7 +83,7 @@ class Learner:
         output_rows = np.flatnonzero(np.concatenate([sample.scored for sample in samples])) - 1
         losses = np.empty(len(output_rows))
         program.run(extent)
-        for name in activation_sums(self.plan):
+        for name in self._activation_sums:
             view(name)[: extent.rows] = 0
         for piece in loss_pieces(self.plan, len(output_rows)):
             rows = output_rows[piece]

@@ -9,7 +9,7 @@ from functools import cache
 from deltaloom.backends.load import footprint_of
 from deltaloom.engine.budget import INTERPRETER_BYTES, MemoryPlan, tokenizer_bytes
 from deltaloom.engine.machine import free_memory, resident_memory, usable_cores
-from deltaloom.engine.sizing import SAFE_SHARE
+from deltaloom.engine.sizing import memory_bounds
 from deltaloom.errors import OptionError
 from deltaloom.formats.architectures import from_gguf
 from deltaloom.formats.dtypes import FLOAT_TYPES
@@ -78,8 +78,7 @@ def fit_training(
     device, threads = "cpu" if device == "auto" else device, options.get("threads") or usable_cores()
     forward, trained = _forward(spec, tensors, rows, loras)
     usable = free_memory() + resident_memory() if available is None else available
-    budget = int(options.get("memory") or 0)
-    target, limit = (budget, budget) if 0 < budget <= usable else (int(usable * SAFE_SHARE), usable)
+    target, limit = memory_bounds(options, usable)
 
     @cache
     def recomputing(layers: int) -> TrainingFit:

@@ -12,8 +12,8 @@ from statistics import median
 from time import perf_counter
 
 from deltaloom import LLM
-from deltaloom.backends.program import silent
 from deltaloom.options import EngineOptions
+from deltaloom.progress import silent
 from deltaloom.report.limits import QUICK_PASSES, measure_limits
 from deltaloom.report.plan import DECODE_LENGTH, PREFILL_TOKENS, report_plan
 from deltaloom.report.speed import forecasts

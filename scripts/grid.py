@@ -21,13 +21,13 @@ from typing import Annotated, Any
 
 import typer
 
-from deltaloom.backends.program import silent
 from deltaloom.bench.bandwidth import step_reads
 from deltaloom.bench.workloads import WORKLOADS
 from deltaloom.engine.sizing import full_capacity
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Extent
+from deltaloom.progress import silent
 from deltaloom.report.limits import measure_limits
 
 LEAST_RATIO = 1.5

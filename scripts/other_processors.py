@@ -19,8 +19,8 @@ import pytest
 
 from deltaloom.backends.cpu import library, workshop
 from deltaloom.backends.cpu.isa import host_isa
-from deltaloom.backends.program import silent
 from deltaloom.formats.dtypes import WEIGHT_TYPES
+from deltaloom.progress import silent
 
 PROCESSOR = "neoverse-n1"  # Graviton 2's. Raspberry Pi 5's has the same instructions.
 BINARY_WHEELS = "numpy", "llvmlite", "psutil", "tokenizers", "safetensors", "wgpu", "cffi"  # Pure Python is shared.

@@ -22,7 +22,7 @@ from safetensors.numpy import load_file, save_file
 from deltaloom import merge
 from deltaloom.formats.adapter import CONFIG_FILE, WEIGHTS_FILE, projections, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.export import write_checkpoint
+from deltaloom.formats.hf.export import write_checkpoint
 from deltaloom.formats.merge import with_lora
 from deltaloom.formats.publish import publish
 from tests.formats import adapters

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.load import load_program
-from deltaloom.backends.program import Progress, silent
 from deltaloom.backends.timeline import Timeline
 from deltaloom.call import Call, receive
 from deltaloom.chat.messages import Message
@@ -28,6 +27,7 @@ from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.options import EngineOptions, RawSettings, Settings, check_options
 from deltaloom.plan.cost import Cost
 from deltaloom.preparer import Prepared, Preparer, integers, read_template
+from deltaloom.progress import Progress, silent
 
 Tokens = Sequence[int] | NDArray[np.integer]
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from deltaloom.backends.cpu import library, team
-from deltaloom.backends.program import silent
 from deltaloom.formats.dtypes import WEIGHT_TYPES
+from deltaloom.progress import silent
 from tests.backends.harness import BACKENDS, ISAS, Backend, reference
 
 FENCE = 1 << 16

@@ -9,7 +9,6 @@ import pytest
 from deltaloom.backends.cpu import library
 from deltaloom.backends.cpu.footprint import CpuFootprint
 from deltaloom.backends.host import read_flat
-from deltaloom.backends.program import silent
 from deltaloom.formats.dtypes import F32, WEIGHT_TYPES
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan import kernels as op
@@ -19,6 +18,7 @@ from deltaloom.plan.buffers import Buffer, Role, gradient_of
 from deltaloom.plan.contract import Access, KernelSpec
 from deltaloom.plan.inputs import ONE, OUTPUTS, ROWS, TABLES, Capacity, Extent
 from deltaloom.plan.plan import Plan, Step
+from deltaloom.progress import silent
 from tests.backends.cases import seeded_matrix
 from tests.backends.harness import ISAS, Net, assert_same_bits, on_cpu, reference, single_chunks
 

@@ -12,13 +12,13 @@ from deltaloom.backends.cpu.footprint import KEPT_TAPES
 from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.cpu.memory import HUGE_PAGE
 from deltaloom.backends.load import load_program
-from deltaloom.backends.program import silent
 from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.engine.sizing import fit
 from deltaloom.errors import OptionError
 from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Capacity
+from deltaloom.progress import silent
 from tests.backends.harness import ISAS
 from tests.conftest import TINY
 from tests.formats.files import SHARED

@@ -1,7 +1,7 @@
 import pytest
 
-from deltaloom.formats import gguf_tokenizer
-from deltaloom.formats.gguf_file import read_gguf
+from deltaloom.formats.gguf import tokenizer as gguf_tokenizer
+from deltaloom.formats.gguf.file import read_gguf
 from tests.chat.steering import Steering
 from tests.formats.files import SHARED
 

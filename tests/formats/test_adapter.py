@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from deltaloom.errors import ModelError
 from deltaloom.formats.adapter import CONFIG_FILE, WEIGHTS_FILE, adapter_ranks, projections, read_adapter, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.safetensors_file import Outgoing, write_safetensors
+from deltaloom.formats.hf.safetensors import Outgoing, write_safetensors
 from tests.formats import adapters
 from tests.formats.adapters import peft_tensors, random_adapter, write_model, write_peft
 from tests.formats.test_corrupt import ODD_VALUES, scrambled

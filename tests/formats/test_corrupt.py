@@ -15,9 +15,9 @@ import pytest
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.gguf_file import read_gguf
+from deltaloom.formats.gguf.file import read_gguf
 from deltaloom.formats.headers import read_headers
-from deltaloom.formats.strings import StringArray, StringIndex
+from deltaloom.formats.text.strings import StringArray, StringIndex
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Capacity
 from tests.formats.files import TINY, copy_tiny, write_gguf, write_llama_folder, write_llama_gguf

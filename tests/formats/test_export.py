@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.export import check_exportable, write_checkpoint
+from deltaloom.formats.hf.export import check_exportable, write_checkpoint
 from deltaloom.formats.tensor import Tensor
 from tests.formats.adapters import shaken
 from tests.formats.files import TINY, copy_tiny, edit_json, llama_weights, write_llama_folder

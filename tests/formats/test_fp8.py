@@ -7,8 +7,8 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.dtypes import Q8_0
-from deltaloom.formats.hf_config import load_config, read_config
-from deltaloom.formats.hf_model import read_network
+from deltaloom.formats.hf.config import load_config, read_config
+from deltaloom.formats.hf.model import read_network
 from tests.models import seeded
 
 MODEL, BLOCK = "qwen3_5_moe", (24, 48)  # It divides few of the sizes, so blocks at the edges are partial.

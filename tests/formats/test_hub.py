@@ -14,10 +14,10 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download, try_to_load_from_cache
 
 from deltaloom.errors import ModelError
-from deltaloom.formats import hub as hub_module
-from deltaloom.formats import hub_headers
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.headers import read_headers
+from deltaloom.formats.hub import download as hub_module
+from deltaloom.formats.hub import headers as hub_headers
 from deltaloom.formats.locate import locate
 from deltaloom.report.plan import report_plan
 from tests.formats.files import read_whole_gguf, write_llama_folder, write_llama_gguf, write_parts, write_split_demo

@@ -11,9 +11,9 @@ import gguf
 import numpy as np
 import pytest
 
-from deltaloom.formats import hf_config
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.fields import Fields
+from deltaloom.formats.hf import config as hf_config
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Capacity

@@ -6,7 +6,7 @@ import pytest
 from deltaloom import LLM
 from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.sidecar import choose_sidecar
+from deltaloom.formats.gguf.sidecar import choose_sidecar
 from deltaloom.report.plan import report_plan
 from tests.formats.files import TINY, write_llama_gguf, write_split_demo
 

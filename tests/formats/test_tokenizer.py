@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 
 from deltaloom.errors import ModelError, RequestError
-from deltaloom.formats import gguf_tokenizer
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.gguf_file import read_gguf
+from deltaloom.formats.gguf import tokenizer as gguf_tokenizer
+from deltaloom.formats.gguf.file import read_gguf
 from tests.formats.files import (
     LETTERS,
     SHARED,
@@ -32,7 +32,7 @@ def tokenizer(request):
 def each_way_of_merging(request, monkeypatch):
     if request.param == "by table":
         for name, value in ("_LONG_TEXT", 0), ("_BLOCK", 50), ("_LONGEST_TABLE_WORD", 25):
-            monkeypatch.setattr(f"deltaloom.formats.bpe.{name}", value)
+            monkeypatch.setattr(f"deltaloom.formats.text.bpe.{name}", value)
 
 
 def random_texts(fragments, count=400):
@@ -64,7 +64,7 @@ def test_any_text_encodes_as_the_tokenizers_library_has_it(tokenizer, each_way_o
 
 @pytest.mark.parametrize("stretch", [1, 3, 8, 4096])
 def test_merges_apply_in_the_librarys_order_however_they_overlap(tmp_path, monkeypatch, each_way_of_merging, stretch):
-    monkeypatch.setattr("deltaloom.formats.bpe._STRETCH", stretch)
+    monkeypatch.setattr("deltaloom.formats.text.bpe._STRETCH", stretch)
     rng = random.Random(0)
     made, merges = ["a", "b"], []
     while len(merges) < 40:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deltaloom.backends.program import silent
+from deltaloom.progress import silent
 from deltaloom.report import charts, flow
 from deltaloom.report.limits import Limits
 from deltaloom.report.page import page

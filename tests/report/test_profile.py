@@ -9,12 +9,12 @@ import pytest
 
 from deltaloom import LLM
 from deltaloom.backends.cpu import team
-from deltaloom.backends.program import silent
 from deltaloom.backends.timeline import CLAIMING, PYTHON, WAITING, Run, Track
 from deltaloom.engine.sizing import fit
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.plan.inputs import Extent
+from deltaloom.progress import silent
 from deltaloom.report.charts import roofline
 from deltaloom.report.profile import report_profile
 from deltaloom.report.profile_text import profile_text

@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from deltaloom.backends.footprint import Footprint
-from deltaloom.backends.program import Program, Progress, silent
+from deltaloom.backends.program import Program
 from deltaloom.errors import DeviceError
 from deltaloom.formats.tensor import Tensor
 from deltaloom.options import Device
 from deltaloom.plan.plan import Plan
+from deltaloom.progress import Progress, silent
 
 _GPU_FILES = "dri/renderD*", "nvidia*", "dxg", "kgsl*", "mali*"  # Under /dev. On Linux, a GPU has one of them.
 

@@ -10,13 +10,6 @@ from deltaloom.backends.timeline import Timeline
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan
 
-# Told of slow work while a program is loaded: what is being done, and how much of how much is finished.
-Progress = Callable[[str, int, int], None]
-
-
-def silent(task: str, done: int, total: int) -> None:
-    """The progress report that shows nothing."""
-
 
 class Span(NamedTuple):
     """Elements [start, stop) of a buffer, counted in the order of the plan's shape."""

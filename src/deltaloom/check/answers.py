@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from deltaloom.backends.program import Progress
 from deltaloom.chat.reply import Reply
 from deltaloom.llm import LLM
+from deltaloom.progress import Progress
 
 PROMPT_TOKENS, NEW_TOKENS, REPEATED_TOKENS = 70, 64, 8  # The prompt is more than a page.
 ALTERNATIVES = 20

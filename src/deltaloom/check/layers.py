@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.load import load_program
-from deltaloom.backends.program import Program, Progress, Span
+from deltaloom.backends.program import Program, Span
 from deltaloom.backends.step import Chunk, Draw, write_batch
 from deltaloom.engine.sizing import Fit
 from deltaloom.formats.checkpoint import ModelFiles
@@ -23,6 +23,7 @@ from deltaloom.options import Kv
 from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Capacity
 from deltaloom.plan.plan import Plan, Step
+from deltaloom.progress import Progress
 
 TOKENS = 32
 LARGEST_ERROR = 0.2  # Int8 activations and KV give up to a quarter of this, and a wrong kernel about 1.

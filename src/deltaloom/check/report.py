@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from deltaloom.backends.load import describe_device
-from deltaloom.backends.program import Progress, silent
 from deltaloom.check.answers import NEW_TOKENS, PROMPT_TOKENS, Perplexity, compare_ways, measure_perplexity
 from deltaloom.check.layers import LayerError, compare_layers
 from deltaloom.check.weights import find_damage
@@ -17,6 +16,7 @@ from deltaloom.errors import ModelError, OptionError
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.llm import LLM
 from deltaloom.options import EngineOptions, size_text
+from deltaloom.progress import Progress, silent
 
 WINDOW = 512
 LARGEST_TEXT_BYTES = 16 << 20

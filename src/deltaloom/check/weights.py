@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.program import Progress
 from deltaloom.formats.tensor import Tensor
+from deltaloom.progress import Progress
 
 PIECE_ELEMENTS = 1 << 20
 # A download that stopped in a file of full size leaves zeros. A vocabulary's padding may be zeros too, but fewer.

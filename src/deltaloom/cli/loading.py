@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from deltaloom.options import EngineOptions
 
 if TYPE_CHECKING:
-    from deltaloom.backends.program import Progress
     from deltaloom.llm import LLM
+    from deltaloom.progress import Progress
 
 
 def load_model(model: str, options: EngineOptions, check: Callable[["LLM"], object] = lambda _: None) -> "LLM":

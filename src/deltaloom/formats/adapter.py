@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import ModelFiles
 from deltaloom.formats.dtypes import F32
-from deltaloom.formats.hf_config import load_config
-from deltaloom.formats.peft_config import MERGE_IN_PEFT, check_plain_lora, lora_settings, ranks_and_scales
-from deltaloom.formats.peft_modules import Indices, Module, peft_modules
-from deltaloom.formats.safetensors_file import Outgoing, TensorEntry, read_header, write_safetensors
+from deltaloom.formats.hf.config import load_config
+from deltaloom.formats.hf.safetensors import Outgoing, TensorEntry, read_header, write_safetensors
+from deltaloom.formats.peft.config import MERGE_IN_PEFT, check_plain_lora, lora_settings, ranks_and_scales
+from deltaloom.formats.peft.modules import Indices, Module, peft_modules
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 

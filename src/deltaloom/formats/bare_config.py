@@ -9,7 +9,7 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.architectures import Stored
 from deltaloom.formats.dtypes import BF16, F16, F32, Q8_0, DType
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.hf_config import MOST_CONFIG_BYTES, load_config, read_config
+from deltaloom.formats.hf.config import MOST_CONFIG_BYTES, load_config, read_config
 from deltaloom.formats.quantize import quantize_network
 from deltaloom.formats.shapes import layer_shapes, mtp_shapes, outer_shapes
 from deltaloom.formats.spec import ModelSpec

@@ -6,13 +6,18 @@ from functools import cache, partial
 from pathlib import Path
 
 from deltaloom.errors import ModelError, OptionError
-from deltaloom.formats import gguf_config, gguf_model, gguf_tokenizer, hf_config, hf_model, hf_tokenizer
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf_parts import read_parts
+from deltaloom.formats.gguf import config as gguf_config
+from deltaloom.formats.gguf import model as gguf_model
+from deltaloom.formats.gguf import tokenizer as gguf_tokenizer
+from deltaloom.formats.gguf.parts import read_parts
+from deltaloom.formats.gguf.sidecar import find_sidecar
+from deltaloom.formats.hf import config as hf_config
+from deltaloom.formats.hf import model as hf_model
+from deltaloom.formats.hf import tokenizer as hf_tokenizer
 from deltaloom.formats.locate import expanded, locate
 from deltaloom.formats.mtp import Head, Network, with_head, with_optional_head
 from deltaloom.formats.quantize import QUANTS, quantize_network
-from deltaloom.formats.sidecar import find_sidecar
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.formats.tokenizer import Tokenizer

@@ -29,6 +29,6 @@ def read_headers(
 def _read_remote(model: str, quant: Quant | None) -> Network | None:
     if not (name := hub_name(model)):
         return None
-    from deltaloom.formats.hub_headers import read_uncached  # huggingface_hub is slow to import.
+    from deltaloom.formats.hub.headers import read_uncached  # huggingface_hub is slow to import.
 
     return read_uncached(*name, quant)

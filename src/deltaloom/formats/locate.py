@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.gguf_parts import PART
+from deltaloom.formats.gguf.parts import PART
 
 DEMO = "demo"
 
@@ -24,7 +24,7 @@ def locate(model: str | Path) -> tuple[str, Path]:
         return _locate_in(path)
     if not (name := hub_name(model)):
         raise ModelError(f"there is no file or folder {str(model)!r}. {_FORMS}")
-    from deltaloom.formats.hub import fetch  # huggingface_hub is slow to import.
+    from deltaloom.formats.hub.download import fetch  # huggingface_hub is slow to import.
 
     return str(model), fetch(*name)
 

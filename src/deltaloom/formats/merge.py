@@ -11,10 +11,11 @@ from deltaloom.errors import OptionError
 from deltaloom.formats.adapter import Lora, read_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.dtypes import F32
-from deltaloom.formats.export import Progress, check_exportable, write_checkpoint
+from deltaloom.formats.hf.export import check_exportable, write_checkpoint
 from deltaloom.formats.locate import expanded, locate
 from deltaloom.formats.publish import check_target, publish
 from deltaloom.formats.tensor import Tensor
+from deltaloom.progress import Progress, silent
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def merge(
     *,
     float32: bool = False,
     overwrite: bool = False,
-    progress: Progress = lambda *_: None,
+    progress: Progress = silent,
 ) -> Merged:
     """Writes a float safetensors model, with a PEFT adapter folded in, to the folder `out`, whole or not at all.
 

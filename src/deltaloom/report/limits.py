@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, astuple, dataclass
 
-from deltaloom.backends.program import Progress
 from deltaloom.bench.bandwidth import PASSES, read_bandwidth
 from deltaloom.engine.machine import usable_cores
 from deltaloom.options import Device
+from deltaloom.progress import Progress
 
 QUICK_PASSES = 3  # With them, a probe takes about 0.15 s of each core.
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from deltaloom.backends.load import describe_device
-from deltaloom.backends.program import Progress
 from deltaloom.backends.timeline import Timeline
 from deltaloom.engine.request import Timings
 from deltaloom.errors import OptionError
 from deltaloom.llm import LLM
 from deltaloom.options import EngineOptions, GenerationOptions
+from deltaloom.progress import Progress
 from deltaloom.report.limits import Limits, measure_limits
 from deltaloom.report.sections import Section, section
 

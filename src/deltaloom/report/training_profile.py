@@ -6,10 +6,10 @@ from time import perf_counter
 import numpy as np
 
 from deltaloom.backends.load import describe_device
-from deltaloom.backends.program import Progress
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.options import EngineOptions
+from deltaloom.progress import Progress
 from deltaloom.report.limits import measure_limits
 from deltaloom.report.profile import ProfileReport
 from deltaloom.report.sections import section

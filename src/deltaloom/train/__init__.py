@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from os import PathLike
     from typing import Unpack
 
-    from deltaloom.backends.program import Progress
     from deltaloom.options import TrainingOptions
+    from deltaloom.progress import Progress
     from deltaloom.train.history import History
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import DataError, RequestError
 from deltaloom.options import ranges_text
+from deltaloom.progress import Progress, silent
 from deltaloom.train.encoding import SampleEncoder
 from deltaloom.train.forms import parse
 from deltaloom.train.learner import Sample

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from deltaloom.backends.host import read_flat
 from deltaloom.backends.load import load_program
-from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import PlanError
 from deltaloom.formats.adapter import Adapter, Lora
 from deltaloom.formats.dtypes import F32
@@ -17,6 +16,7 @@ from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.buffers import gradient_of
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.training import LOSSES, lora_names
+from deltaloom.progress import Progress, silent
 from deltaloom.train.sizing import TrainingFit, activation_sums, loss_pieces
 
 

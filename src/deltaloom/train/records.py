@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from deltaloom.backends.program import Progress, silent
 from deltaloom.errors import DataError
+from deltaloom.progress import Progress, silent
 
 _BLANKS = re.compile(r"\s*")
 _LINE = re.compile(r"\S.*")

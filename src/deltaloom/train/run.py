@@ -9,15 +9,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from deltaloom.backends.program import Progress
 from deltaloom.errors import OptionError
 from deltaloom.formats.adapter import Adapter, write_adapter
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
-from deltaloom.formats.export import check_exportable, write_checkpoint
+from deltaloom.formats.hf.export import check_exportable, write_checkpoint
 from deltaloom.formats.locate import expanded
 from deltaloom.options import EngineOptions, TrainingOptions, check_options, size_text
 from deltaloom.plan.training import LoraShape
 from deltaloom.preparer import read_template
+from deltaloom.progress import Progress
 from deltaloom.train.corpus import Corpus, read_corpus
 from deltaloom.train.encoding import SampleEncoder
 from deltaloom.train.folder import Folder

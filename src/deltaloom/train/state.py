@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from deltaloom.engine.fingerprint import hash_tensors
 from deltaloom.errors import ModelError, TrainingError
-from deltaloom.formats.safetensors_file import Outgoing, read_header, write_safetensors
+from deltaloom.formats.hf.safetensors import Outgoing, read_header, write_safetensors
 from deltaloom.formats.tensor import Tensor
 from deltaloom.train.history import History
 from deltaloom.train.settings import Settings

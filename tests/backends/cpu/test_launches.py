@@ -1,13 +1,13 @@
 import pytest
 
 from deltaloom.backends.cpu import library
-from deltaloom.backends.program import silent
 from deltaloom.backends.step import Chunk, Draw
 from deltaloom.errors import ModelError, PlanError
 from deltaloom.formats.dtypes import WEIGHT_TYPES
 from deltaloom.plan import kernels as op
 from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.inputs import OUTPUTS
+from deltaloom.progress import silent
 from tests.backends import cases
 from tests.backends.cases import CHAINS, FEW_ROWS, PAGED, RECURRENT, SINGLE_KERNELS, case
 from tests.backends.harness import ISAS, TESTED_ISAS, Net, on_cpu, single_chunks

@@ -14,9 +14,9 @@ from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.cpu.launches import catalogue, variant
 from deltaloom.backends.cpu.native import link
 from deltaloom.backends.cpu.panels import panels_of
-from deltaloom.backends.program import silent
 from deltaloom.errors import DeltaloomError
 from deltaloom.formats.dtypes import COMMON_TYPES, Q3_K
+from deltaloom.progress import silent
 
 SECOND_START = """
 import sys

@@ -6,7 +6,7 @@ from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.cpu.launches import variant
 from deltaloom.backends.cpu.peaks import STEPS, TURNS, Probe
 from deltaloom.backends.cpu.team import nanoseconds
-from deltaloom.backends.program import silent
+from deltaloom.progress import silent
 
 
 @pytest.mark.parametrize("int8", [True, False])

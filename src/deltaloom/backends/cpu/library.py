@@ -24,8 +24,8 @@ import platformdirs
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.launches import catalogue
 from deltaloom.backends.cpu.native import Compiled, Function, Parameter, Variant, link
-from deltaloom.backends.program import Progress
 from deltaloom.formats.dtypes import DType
+from deltaloom.progress import Progress
 
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = "backends/cpu/**/*.py", "backends/timeline.py", "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py"

@@ -8,8 +8,8 @@ from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.launches import variant
 from deltaloom.backends.cpu.memory import Memory, in_panels
 from deltaloom.backends.cpu.panels import panels_of
-from deltaloom.backends.program import Progress
 from deltaloom.formats.tensor import Tensor
+from deltaloom.progress import Progress
 
 TASK = "Loading weights"
 PIECE_BYTES = 2 << 20

@@ -10,7 +10,7 @@ from deltaloom.backends.cpu.isa import Isa, host_isa
 from deltaloom.backends.cpu.launches import variant
 from deltaloom.backends.cpu.native import Variant
 from deltaloom.backends.cpu.team import nanoseconds
-from deltaloom.backends.program import Progress
+from deltaloom.progress import Progress
 
 STEPS, TURNS = 4, 2048  # Columns in a turn, and turns in a burst: some 15 us, which the system seldom interrupts.
 BURSTS = 2000

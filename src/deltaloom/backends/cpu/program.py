@@ -18,7 +18,6 @@ from deltaloom.backends.cpu.native import Function
 from deltaloom.backends.cpu.team import Team
 from deltaloom.backends.cpu.tiling import SEGMENT, TAPE_WORDS
 from deltaloom.backends.host import HostProgram
-from deltaloom.backends.program import Progress, silent
 from deltaloom.backends.timeline import Run, Timeline
 from deltaloom.errors import PlanError
 from deltaloom.formats.dtypes import COMMON_TYPES
@@ -26,6 +25,7 @@ from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.buffers import Role, Sizes
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan, Step
+from deltaloom.progress import Progress, silent
 
 # Rows of `TAPE_WORDS` words, the last of them empty, and then the arguments that they point to.
 Tape = NDArray[np.int64]

@@ -16,8 +16,8 @@ from contextlib import ExitStack, suppress
 
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.native import Compiled, Variant
-from deltaloom.backends.program import Progress
 from deltaloom.errors import DeltaloomError, OptionError
+from deltaloom.progress import Progress
 
 TASK = "Compiling kernels (first use only)"
 MOST_PROCESSES = 6

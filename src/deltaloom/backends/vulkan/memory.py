@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.program import Progress, Span
+from deltaloom.backends.program import Span
 from deltaloom.backends.vulkan.device import Block, Range
 from deltaloom.backends.vulkan.footprint import LARGE_TABLES, PIECE_BYTES, VulkanFootprint
 from deltaloom.backends.vulkan.panels import PANEL
@@ -15,6 +15,7 @@ from deltaloom.errors import DeviceError
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
 from deltaloom.plan.buffers import Role, Sizes
 from deltaloom.plan.inputs import EDIT_COUNT, MASKED
+from deltaloom.progress import Progress
 
 TASK = "Loading weights"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.program import Progress, Span, silent
+from deltaloom.backends.program import Span
 from deltaloom.backends.timeline import Timeline
 from deltaloom.backends.vulkan import shaders
 from deltaloom.backends.vulkan.device import Dispatch, Gpu
@@ -21,6 +21,7 @@ from deltaloom.errors import PlanError
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan.inputs import PAGE_TOKENS, TENTATIVE, Extent, Phase
 from deltaloom.plan.plan import Plan
+from deltaloom.progress import Progress, silent
 
 TASK = "Preparing shaders"
 KEPT_TAPES = 64

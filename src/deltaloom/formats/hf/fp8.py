@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.formats.dtypes import F32, I8
-from deltaloom.formats.safetensors_file import TensorEntry
+from deltaloom.formats.hf.safetensors import TensorEntry
 from deltaloom.formats.tensor import Tensor
 
 TYPE_NAME = "F8_E4M3"

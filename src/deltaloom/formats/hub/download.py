@@ -9,11 +9,11 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.gguf_model import read_network
-from deltaloom.formats.gguf_parts import PART, part_names, read_parts
-from deltaloom.formats.hf_config import load_config, read_config
-from deltaloom.formats.safetensors_file import INDEX_FILE, SINGLE_FILE, shard_names
-from deltaloom.formats.sidecar import USUAL_TAGS, choose_sidecar
+from deltaloom.formats.gguf.model import read_network
+from deltaloom.formats.gguf.parts import PART, part_names, read_parts
+from deltaloom.formats.gguf.sidecar import USUAL_TAGS, choose_sidecar
+from deltaloom.formats.hf.config import load_config, read_config
+from deltaloom.formats.hf.safetensors import INDEX_FILE, SINGLE_FILE, shard_names
 
 ANSWER_SECONDS = 5.0
 

@@ -7,9 +7,9 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from deltaloom.formats.bpe import BytePairs
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.strings import StringArray
+from deltaloom.formats.text.bpe import BytePairs
+from deltaloom.formats.text.strings import StringArray
 from deltaloom.formats.tokenizer import Tokenizer
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # Values of tokenizer.ggml.token_type.

@@ -12,8 +12,8 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.convert import TENSOR_TYPES, runnable
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.stored import WeightFile
-from deltaloom.formats.strings import PREFIX, StringArray, leading_ends
 from deltaloom.formats.tensor import Tensor
+from deltaloom.formats.text.strings import PREFIX, StringArray, leading_ends
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9

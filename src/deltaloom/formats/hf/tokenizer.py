@@ -9,9 +9,9 @@ import tokenizers
 from tokenizers import AddedToken
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.bpe import BytePairs
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.strings import StringArray
+from deltaloom.formats.text.bpe import BytePairs
+from deltaloom.formats.text.strings import StringArray
 from deltaloom.formats.tokenizer import Tokenizer
 
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")

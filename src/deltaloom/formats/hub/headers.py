@@ -13,15 +13,15 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from numpy.typing import NDArray
 
 from deltaloom.errors import ModelError
-from deltaloom.formats import hub
 from deltaloom.formats.bare_config import read_bare_config
-from deltaloom.formats.gguf_file import GgufFile, parse_gguf
-from deltaloom.formats.gguf_model import read_network, read_sidecar
-from deltaloom.formats.gguf_parts import read_parts
-from deltaloom.formats.gguf_tokenizer import check_tokenizer
+from deltaloom.formats.gguf.file import GgufFile, parse_gguf
+from deltaloom.formats.gguf.model import read_network, read_sidecar
+from deltaloom.formats.gguf.parts import read_parts
+from deltaloom.formats.gguf.sidecar import choose_sidecar
+from deltaloom.formats.gguf.tokenizer import check_tokenizer
+from deltaloom.formats.hub import download as hub
 from deltaloom.formats.mtp import Network, with_optional_head
 from deltaloom.formats.quantize import quantize_network
-from deltaloom.formats.sidecar import choose_sidecar
 from deltaloom.formats.stored import WeightFile
 from deltaloom.options import Quant
 

@@ -16,8 +16,8 @@ import tokenizers
 from numpy.typing import NDArray
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.merges import MergeTable
-from deltaloom.formats.strings import StringArray, StringIndex
+from deltaloom.formats.text.merges import MergeTable
+from deltaloom.formats.text.strings import StringArray, StringIndex
 
 # Tokens are spelled with one visible character for each byte.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -12,10 +12,10 @@ from deltaloom.formats.architectures import (
     interleaved_layers,
 )
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf_parts import Gguf
+from deltaloom.formats.gguf.parts import Gguf
 from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec
-from deltaloom.formats.strings import StringArray
 from deltaloom.formats.tensor import Tensor
+from deltaloom.formats.text.strings import StringArray
 
 ROPE_DIVISORS = "rope_freqs.weight"
 

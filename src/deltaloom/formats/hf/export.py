@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.dtypes import BF16, F16, F32, DType
-from deltaloom.formats.hf_config import Config, load_config, read_config
-from deltaloom.formats.hf_model import restore_network
-from deltaloom.formats.locate import hub_name, locate
-from deltaloom.formats.safetensors_file import (
+from deltaloom.formats.hf.config import Config, load_config, read_config
+from deltaloom.formats.hf.model import restore_network
+from deltaloom.formats.hf.safetensors import (
     INDEX_FILE,
     SINGLE_FILE,
     Outgoing,
@@ -24,9 +23,9 @@ from deltaloom.formats.safetensors_file import (
     shard_names,
     write_safetensors,
 )
+from deltaloom.formats.locate import hub_name, locate
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
-
-Progress = Callable[[str, int, int], None]  # A task, how much of it is done, and how much there is.
+from deltaloom.progress import Progress, silent
 
 # Other weights, a trainer's state and the model card would be untrue of the copy.
 _COPIED = (
@@ -59,7 +58,7 @@ def write_checkpoint(
     *,
     keep_types: bool,
     one_file: bool = False,
-    progress: Progress = lambda *_: None,
+    progress: Progress = silent,
 ) -> None:
     """Copies a float safetensors model into an empty folder, with the `changed` canonical tensors in place of its own.
 

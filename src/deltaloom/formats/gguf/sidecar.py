@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from deltaloom.formats.gguf_parts import PART
+from deltaloom.formats.gguf.parts import PART
 
 # The tags that are chosen unasked, best first.
 USUAL_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "BF16", "F16", "F32")

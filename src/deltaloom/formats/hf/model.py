@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from deltaloom.errors import ModelError
-from deltaloom.formats import fp8
 from deltaloom.formats.canonical import Scope, read_scope, read_trunk, restore_scope
 from deltaloom.formats.dtypes import Q8_0
-from deltaloom.formats.hf_config import Config
+from deltaloom.formats.hf import fp8
+from deltaloom.formats.hf.config import Config
+from deltaloom.formats.hf.safetensors import TensorEntry, read_safetensors, shard_names
 from deltaloom.formats.mtp import Network, with_optional_head
 from deltaloom.formats.quantize import quantize
-from deltaloom.formats.safetensors_file import TensorEntry, read_safetensors, shard_names
 from deltaloom.formats.stored import Listed
 from deltaloom.formats.tensor import Tensor
 

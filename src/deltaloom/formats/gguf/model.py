@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from deltaloom.formats.architectures import Architecture
 from deltaloom.formats.canonical import plus_one, read_scope, read_trunk
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf_config import ROPE_DIVISORS, read_architecture, read_config
-from deltaloom.formats.gguf_parts import Gguf
+from deltaloom.formats.gguf.config import ROPE_DIVISORS, read_architecture, read_config
+from deltaloom.formats.gguf.parts import Gguf
 from deltaloom.formats.mtp import Head, Network, with_optional_head
 from deltaloom.formats.spec import AttentionSpec, ModelSpec
 from deltaloom.formats.stored import Listed

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats.strings import PREFIX, StringArray, StringIndex, search
+from deltaloom.formats.text.strings import PREFIX, StringArray, StringIndex, search
 
 Integers = NDArray[np.int64]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf_file import GgufFile, read_gguf
+from deltaloom.formats.gguf.file import GgufFile, read_gguf
 from deltaloom.formats.stored import Listed
 
 PART = re.compile(r"-[0-9]{5}-of-([0-9]{5})(?=\.gguf$)")

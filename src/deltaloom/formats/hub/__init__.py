@@ -1,0 +1,1 @@
+"""Models on the Hugging Face hub. Import these late, as its library is slow to import."""

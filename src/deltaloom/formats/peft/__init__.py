@@ -1,0 +1,1 @@
+"""What PEFT calls a LoRA adapter's settings and modules."""

@@ -1,0 +1,1 @@
+"""Byte-level BPE over a vocabulary that stays in compact arrays."""

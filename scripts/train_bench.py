@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from deltaloom.engine.machine import usable_cores
 from deltaloom.formats.adapter import write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.machine import usable_cores
 from deltaloom.train.learner import Sample
 from deltaloom.train.settings import new_settings
 from deltaloom.train.start import initial_adapter

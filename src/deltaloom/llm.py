@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.load import load_program
+from deltaloom.backends.backend import load_program
 from deltaloom.backends.timeline import Timeline
 from deltaloom.call import Call, receive
 from deltaloom.chat.messages import Message
@@ -87,7 +87,7 @@ class LLM:
         try:
             self._engine = start(chosen)
         except DeviceError as error:
-            if not chosen.card or given.get("device") == "vulkan":
+            if not chosen.card or given.get("device") == chosen.device:
                 raise
             refusal = str(error)
         if refusal:  # Only now, as the error's frames held on to the GPU's memory.

@@ -7,11 +7,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from deltaloom.backends.backend import load_program
 from deltaloom.backends.cpu import library, program, workshop
 from deltaloom.backends.cpu.footprint import KEPT_TAPES
 from deltaloom.backends.cpu.isa import host_isa
 from deltaloom.backends.cpu.memory import HUGE_PAGE
-from deltaloom.backends.load import load_program
 from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.engine.sizing import fit
 from deltaloom.errors import OptionError

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from deltaloom.backends.backend import load_program
 from deltaloom.backends.host import HostProgram
-from deltaloom.backends.load import load_program
 from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.engine.disk import DiskTier
 from deltaloom.engine.store import Place, StateStore

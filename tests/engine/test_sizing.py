@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from deltaloom.backends.load import footprint_of
+from deltaloom.backends.backend import backend
 from deltaloom.engine import sizing
 from deltaloom.engine.budget import plan_memory
 from deltaloom.engine.sizing import FEW_SNAPSHOTS, SAFE_SHARE, SMALL_CONTEXT, USEFUL_CONTEXT, fit
@@ -142,7 +142,7 @@ def test_drafting_adds_the_heads_kv_and_rows_of_logits(fitted):
 def test_a_wide_batch_of_experts_is_announced_at_the_size_that_it_is_loaded():
     fitted = fit(MOE, seeded_tensors(MOE), {"device": "cpu", "context": 64, "slots": 32, "draft": 15}, 64 * GIB)
     loaded = plan_memory(
-        footprint_of("cpu", fitted.plan, fitted.threads), fitted.plan.sizes, {}, gguf=False, gpu_apart=False
+        backend("cpu").footprint(fitted.plan, fitted.threads), fitted.plan.sizes, {}, gguf=False, gpu_apart=False
     )
     assert fitted.memory.total_bytes == loaded.total_bytes
 

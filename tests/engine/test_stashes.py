@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from deltaloom.backends.load import load_program
+from deltaloom.backends.backend import load_program
 from deltaloom.backends.step import Chunk, Draw, run_step, write_shortlist
 from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.drafting.shortlist import Shortlist

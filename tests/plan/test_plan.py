@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from deltaloom.backends.load import load_program
+from deltaloom.backends.backend import load_program
 from deltaloom.errors import PlanError
 from deltaloom.formats.dtypes import F32, I32, Q8_0
 from deltaloom.plan import kernels as op

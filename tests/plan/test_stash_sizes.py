@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from deltaloom.backends.load import load_program
+from deltaloom.backends.backend import load_program
 from deltaloom.engine.sizing import fit
 from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes

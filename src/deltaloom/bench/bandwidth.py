@@ -7,9 +7,9 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.engine.machine import free_memory
 from deltaloom.engine.sizing import full_capacity
 from deltaloom.formats.checkpoint import ModelFiles
+from deltaloom.machine import free_memory
 from deltaloom.models.decoder import build_plan
 from deltaloom.options import Kv
 from deltaloom.plan.buffers import Role

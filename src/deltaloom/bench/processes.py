@@ -1,17 +1,16 @@
 """Child processes that end with the block that started them."""
 
-import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from tempfile import TemporaryFile
 from time import perf_counter
 from typing import IO
 
 from deltaloom.errors import DeltaloomError
+from deltaloom.machine import peak_memory
 
 LOG_LINES = 5  # Of a child that failed, in the message.
 
@@ -56,15 +55,7 @@ class Child:
         return printed
 
     def peak_memory(self) -> int | None:
-        """The most bytes that have been resident. Only Linux tells, and only while the process lives.
-
-        `ru_maxrss` will not do: a child's starts at the peak of its parent.
-        """
-        try:
-            found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.process.pid}/status").read_text())
-        except OSError:
-            return None
-        return int(found[1]) * 1024 if found else None
+        return peak_memory(self.process.pid)
 
 
 @contextmanager

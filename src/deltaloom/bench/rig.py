@@ -7,12 +7,12 @@ from pathlib import Path
 
 from deltaloom.bench.peer import Peer, Serving
 from deltaloom.bench.served import serve
-from deltaloom.engine.machine import usable_cores
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.locate import locate
 from deltaloom.formats.tokenizer import Tokenizer
 from deltaloom.llm import LLM
+from deltaloom.machine import usable_cores
 from deltaloom.options import Drafter, EngineOptions, GenerationOptions, check_options
 
 Loader = Callable[[str, EngineOptions], LLM]

@@ -1,12 +1,9 @@
 """Runs workloads for their rounds, and gathers the report."""
 
-import platform
-import re
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from pathlib import Path
 
 from llvmlite.binding import get_host_cpu_name
 
@@ -14,6 +11,7 @@ from deltaloom.bench.figures import Figure, summarize
 from deltaloom.bench.rig import Rig
 from deltaloom.bench.workloads import Workload, find_workload
 from deltaloom.errors import OptionError
+from deltaloom.machine import processor_name
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,4 @@ def _run(rig: Rig, name: str, workload: Workload, rounds: int, tell: Callable[[s
 
 def _cpu_name() -> str:
     """With LLVM's name for the design, since a virtual machine's CPU may give no more than its maker."""
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            name = found[1].strip()
-    return f"{name} ({get_host_cpu_name()})"
+    return f"{processor_name()} ({get_host_cpu_name()})"

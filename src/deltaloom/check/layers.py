@@ -12,7 +12,7 @@ from itertools import accumulate, groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.backends.load import load_program
+from deltaloom.backends.backend import load_program
 from deltaloom.backends.program import Program, Span
 from deltaloom.backends.step import Chunk, Draw, write_batch
 from deltaloom.engine.sizing import Fit

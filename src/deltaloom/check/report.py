@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from deltaloom.backends.load import describe_device
+from deltaloom.backends.backend import backend
 from deltaloom.check.answers import NEW_TOKENS, PROMPT_TOKENS, Perplexity, compare_ways, measure_perplexity
 from deltaloom.check.layers import LayerError, compare_layers
 from deltaloom.check.weights import find_damage
@@ -72,7 +72,7 @@ def check_model(
         "deltaloom": version("deltaloom"),
         "Python": platform.python_version(),
         "system": platform.platform(),
-        "device": describe_device(fitted.device),
+        "device": backend(fitted.device).describe(),
         "threads": str(fitted.threads),
     }
     # Quantising would hide a hole, and refuse a NaN without a report.

@@ -1,7 +1,6 @@
 """`deltaloom plan`: what would fit and how fast it would be, before anything is loaded."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -57,7 +56,7 @@ def plan(
 
     options, rank = checked(engine, train, rank, full)
     report, limits = report_training(model, options, rank) if train else report_plan(model, options), None
-    if speed and report.fitted.device == "cpu" and sys.platform != "win32":  # The probe has no clock there.
+    if speed and report.fitted.device == "cpu":
         with show_progress() as progress:
             limits = measure_limits("cpu", report.fitted.threads, progress, QUICK_PASSES)
     if html:

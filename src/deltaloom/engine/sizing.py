@@ -8,16 +8,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from deltaloom.backends.load import Card, footprint_of, has_real_gpu, open_card
+from deltaloom.backends.auto import has_real_gpu
+from deltaloom.backends.backend import Card, backend
 from deltaloom.engine.adapters import AdapterFolder, open_adapters
 from deltaloom.engine.budget import MemoryPlan, Room, plan_memory
 from deltaloom.engine.drafting.shortlist import shortlist_size
 from deltaloom.engine.drafting.speculator import Drafting
-from deltaloom.engine.machine import free_memory, resident_memory, usable_cores
 from deltaloom.errors import DeviceError, OptionError
 from deltaloom.formats.architectures import from_gguf
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
+from deltaloom.machine import free_memory, resident_memory, usable_cores
 from deltaloom.models.decoder import build_plan
 from deltaloom.options import Device, EngineOptions, size_text
 from deltaloom.plan.adapters import adapter_bytes, with_adapters
@@ -101,7 +102,7 @@ def _fit(
     wanted = _Wanted(options.get("context"), options.get("slots"), options.get("snapshots"))
     if wanted.context and wanted.context > spec.max_context:
         raise OptionError(f"a context of {wanted.context} is more than the model's maximum of {spec.max_context}")
-    card = open_card(insist=options.get("device") == "vulkan") if device == "vulkan" else None
+    card = backend(device).open_card(insist=options.get("device") == device)
     threads, gpu_apart = options.get("threads") or usable_cores(), bool(card and card.is_discrete)
     card_limit = max(card.free_bytes - CARD_RESERVE_BYTES, 0) if card and card.free_bytes is not None else sys.maxsize
     free = free_memory() if available is None else available
@@ -115,7 +116,7 @@ def _fit(
 
         base = build_plan(spec, tensors, completed(full_capacity(PAGE_TOKENS, 1)), kv=options.get("kv") or "f16")
         plan = with_adapters(base, [adapter.ranks for adapter in adapters])
-        footprint, adapted = footprint_of(device, plan, threads), adapter_bytes(plan)
+        footprint, adapted = backend(device).footprint(plan, threads), adapter_bytes(plan)
 
         @cache
         def memory_at(capacity: Capacity) -> MemoryPlan:

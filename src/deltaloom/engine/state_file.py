@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -112,7 +113,7 @@ class Reader:
 def read_file(path: Path) -> Iterator[Reader]:
     """Nothing that was taken can be trusted until the block has ended, which is when the checksum is verified."""
     try:
-        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
             raise CheckpointError("it is not a regular file")
         with path.open("rb") as file:
             reader = Reader(file)

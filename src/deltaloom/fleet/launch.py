@@ -8,11 +8,11 @@ from typing import Any, cast
 
 from starlette.types import ASGIApp
 
-from deltaloom.engine.machine import free_memory, usable_cores
 from deltaloom.engine.sizing import SAFE_SHARE, fit
 from deltaloom.errors import DeltaloomError, OptionError
 from deltaloom.fleet.cluster import check_ray, connected
 from deltaloom.formats.checkpoint import open_checkpoint
+from deltaloom.machine import free_memory, usable_cores
 from deltaloom.options import EngineOptions, check_options, size_text
 from deltaloom.server.access import Access
 from deltaloom.server.served import Served

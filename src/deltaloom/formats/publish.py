@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from deltaloom.errors import OptionError
+from deltaloom.machine import sync
 
 DRAFTS = ".partial"
 
@@ -40,13 +41,13 @@ def publish(target: Path, *, replace: bool = False) -> Iterator[Path]:
         draft.mkdir()
         yield draft
         for path in *draft.rglob("*"), draft:
-            _sync(path)
+            sync(path)
         check_target(target, replace=replace)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists():
             target.rename(old)
         draft.rename(target)
-        _sync(target.parent)
+        sync(target.parent)
     finally:
         if old.exists() and draft.exists():
             old.rename(target)
@@ -70,19 +71,9 @@ def publish_files(target: Path, *, last: str) -> Iterator[Path]:
         yield draft
         files = sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == last)
         for path in files:
-            _sync(path)
+            sync(path)
         for path in files:
             (place := target / path.relative_to(draft)).parent.mkdir(exist_ok=True)
-            _sync(path.replace(place).parent)
+            sync(path.replace(place).parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from deltaloom.backends.backend import backend
 from deltaloom.backends.footprint import Footprint
-from deltaloom.backends.load import footprint_of
 from deltaloom.engine.sizing import Fit
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Extent
@@ -55,7 +55,7 @@ class Blueprint(ABC, Generic[Fitted]):
 
     @cached_property
     def footprint(self) -> Footprint:
-        return footprint_of(self.fitted.device, self.fitted.plan, self.fitted.threads)
+        return backend(self.fitted.device).footprint(self.fitted.plan, self.fitted.threads)
 
     @cached_property
     def fused(self) -> Plan:

@@ -2,8 +2,10 @@
 
 from dataclasses import asdict, astuple, dataclass
 
+from deltaloom.backends.backend import backend
+from deltaloom.backends.cpu.peaks import peak_rates
 from deltaloom.bench.bandwidth import PASSES, read_bandwidth
-from deltaloom.engine.machine import usable_cores
+from deltaloom.machine import usable_cores
 from deltaloom.options import Device
 from deltaloom.progress import Progress
 
@@ -31,12 +33,7 @@ class Limits:
 
 def measure_limits(device: Device, threads: int, progress: Progress, passes: int = PASSES) -> Limits:
     """The CPU's bandwidth is the best of that many `passes` over memory, in each of two ways."""
-    if device == "vulkan":
-        from deltaloom.backends.vulkan import peaks as gpu
-        from deltaloom.backends.vulkan.device import default_gpu
-
-        return Limits(*gpu.peak_rates(default_gpu()))
-    from deltaloom.backends.cpu import peaks as cpu
-
+    if rates := backend(device).card_rates():
+        return Limits(*rates)
     threads = min(threads, usable_cores())
-    return Limits(read_bandwidth(threads, passes), *cpu.peak_rates(threads, progress))
+    return Limits(read_bandwidth(threads, passes), *peak_rates(threads, progress))

@@ -4,9 +4,9 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from deltaloom.engine.machine import free_memory
 from deltaloom.engine.sizing import MOST_SLOTS, Fit, fit, full_capacity
 from deltaloom.formats.headers import read_headers
+from deltaloom.machine import free_memory
 from deltaloom.options import EngineOptions, Kv
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import PAGE_TOKENS, Extent

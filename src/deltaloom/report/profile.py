@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deltaloom.backends.load import describe_device
+from deltaloom.backends.backend import backend
 from deltaloom.backends.timeline import Timeline
 from deltaloom.engine.request import Timings
 from deltaloom.errors import OptionError
@@ -56,7 +56,7 @@ def report_profile(model: str, options: EngineOptions, tokens: int, steps: int, 
         with LLM(model, progress=progress, **options | {"draft": depth, "device": device}) as llm:
             sections.append(_verify(llm, steps))
     limits |= measure_limits(device, llm.threads, progress)
-    hardware = describe_device(device) if device == "cpu" else f"{device}, {sections[0].timeline.tracks[0].name}"
+    hardware = backend(device).describe() if device == "cpu" else f"{device}, {sections[0].timeline.tracks[0].name}"
     return ProfileReport(llm.name, hardware, llm.threads, limits, sections)
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from deltaloom.engine.machine import free_memory
 from deltaloom.errors import OptionError
 from deltaloom.formats.adapter import projections
 from deltaloom.formats.headers import read_headers
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
+from deltaloom.machine import free_memory
 from deltaloom.models.decoder import build_plan
 from deltaloom.options import EngineOptions
 from deltaloom.plan.cost import Cost

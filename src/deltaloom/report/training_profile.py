@@ -5,7 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
-from deltaloom.backends.load import describe_device
+from deltaloom.backends.backend import backend
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.options import EngineOptions
@@ -40,4 +40,4 @@ def profile_training(model: str, options: EngineOptions, rank: int | None, progr
         timeline = learner.program.time(learn)
     timed = section("train", timeline, range(len(timeline.runs)), seconds[-1])
     limits = measure_limits(fitted.device, fitted.threads, progress)
-    return ProfileReport(source.name, describe_device(fitted.device), fitted.threads, limits, [timed])
+    return ProfileReport(source.name, backend(fitted.device).describe(), fitted.threads, limits, [timed])

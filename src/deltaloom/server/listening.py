@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from deltaloom.errors import OptionError
+from deltaloom.machine import allow_restart
 
 IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never send on one that is closing.
 
@@ -28,8 +29,7 @@ def bind(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise OptionError(f"cannot listen on {host!r}: {error}; check --host") from None
     try:
-        if sys.platform != "win32":  # There it would let two servers share the port.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        allow_restart(listener)
         listener.bind(address)
     except OSError as error:
         listener.close()

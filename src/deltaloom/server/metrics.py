@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from deltaloom.engine.machine import resident_memory
 from deltaloom.llm import LLM
+from deltaloom.machine import resident_memory
 from deltaloom.server.backlog import Backlog
 from deltaloom.server.visits import Visit
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from deltaloom.backends.backend import load_program
 from deltaloom.backends.host import read_flat
-from deltaloom.backends.load import load_program
 from deltaloom.errors import PlanError
 from deltaloom.formats.adapter import Adapter, Lora
 from deltaloom.formats.dtypes import F32

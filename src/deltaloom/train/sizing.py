@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from deltaloom.backends.load import footprint_of
+from deltaloom.backends.backend import backend
 from deltaloom.engine.budget import INTERPRETER_BYTES, MemoryPlan, tokenizer_bytes
-from deltaloom.engine.machine import free_memory, resident_memory, usable_cores
 from deltaloom.engine.sizing import memory_bounds
 from deltaloom.errors import OptionError
 from deltaloom.formats.architectures import from_gguf
@@ -16,6 +15,7 @@ from deltaloom.formats.dtypes import FLOAT_TYPES
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.stored import as_floats
 from deltaloom.formats.tensor import Tensor
+from deltaloom.machine import free_memory, resident_memory, usable_cores
 from deltaloom.models.decoder import build_plan
 from deltaloom.options import Device, EngineOptions, size_text
 from deltaloom.plan.backward import trainable, with_backward
@@ -83,7 +83,7 @@ def fit_training(
     @cache
     def recomputing(layers: int) -> TrainingFit:
         plan = with_backward(forward, LOSSES, trained, range(layers))
-        footprint = footprint_of(device, plan, threads)
+        footprint = backend(device).footprint(plan, threads)
         allocations = footprint.allocations(plan.sizes)
         cleared = sum(plan.buffers[name].nbytes(plan.sizes) for name in activation_sums(plan))
         allocations["optimiser"] = 2 * (allocations["gradients"] - cleared)

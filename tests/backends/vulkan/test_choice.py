@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from deltaloom import LLM, DeviceError, OptionError
-from deltaloom.backends import load, selftest
-from deltaloom.backends.load import Card
-from deltaloom.backends.vulkan import shaders
+from deltaloom import LLM, DeviceError, OptionError, machine
+from deltaloom.backends.auto import has_real_gpu
+from deltaloom.backends.backend import Card
+from deltaloom.backends.vulkan import selftest, shaders
+from deltaloom.backends.vulkan.backend import BACKEND
 from deltaloom.backends.vulkan.choice import best_adapter, is_software
 from deltaloom.backends.vulkan.device import default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
@@ -30,7 +31,7 @@ def with_card(monkeypatch, tiny_checkpoint):
 
     def fitted(spare, discrete=True, **options):
         monkeypatch.setattr(sizing, "has_real_gpu", lambda: True)
-        monkeypatch.setattr(sizing, "open_card", lambda insist: Card("a card", CARD_RESERVE_BYTES + spare, discrete))
+        monkeypatch.setattr(BACKEND, "open_card", lambda insist: Card("a card", CARD_RESERVE_BYTES + spare, discrete))
         return fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, options, available=64 << 30)
 
     return fitted
@@ -53,19 +54,19 @@ def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
     "spoil", ["wgpu.version_info = 0, 19", "sys.modules['wgpu.backends.wgpu_native.extras'] = None"]
 )
 def test_with_an_old_or_broken_wgpu_auto_takes_the_cpu(spoil):
-    auto = "from deltaloom.backends import load; load._GPU_FILES = ['null']; assert not load.has_real_gpu()"
+    auto = "from deltaloom.backends import auto; auto.may_have_gpu = lambda: True; assert not auto.has_real_gpu()"
     assert 'pip install "deltaloom[gpu]"' in refusal(f"import sys, wgpu; {spoil}; {auto}")
 
 
 def test_auto_never_takes_a_software_driver(monkeypatch):
-    monkeypatch.setattr(load, "_GPU_FILES", ["null"])
-    assert load.has_real_gpu() != is_software(best_adapter())
+    monkeypatch.setattr(machine, "GPU_FILES", ["null"])
+    assert has_real_gpu() != is_software(best_adapter())
 
 
 def test_auto_imports_no_gpu_library_on_a_machine_without_a_gpus_device_file():
-    script = "from deltaloom.backends import load; load._GPU_FILES = (); load.has_real_gpu()"
+    script = "import deltaloom.backends.auto as auto, deltaloom.machine as on; on.GPU_FILES = (); auto.has_real_gpu()"
     imports = subprocess.run([sys.executable, "-X", "importtime", "-c", script], capture_output=True, check=True).stderr
-    assert b"deltaloom.backends.program" in imports and b"wgpu" not in imports
+    assert b"deltaloom.backends.auto" in imports and b"wgpu" not in imports
 
 
 def test_auto_takes_a_card_and_fits_the_defaults_to_it(with_card):
@@ -137,8 +138,8 @@ def test_after_a_crash_in_the_self_test_auto_takes_the_cpu_until_it_passes(
         return fit(tiny_checkpoint.spec, tiny_checkpoint.tensors, {"context": 128, **options}).device
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    crash = "selftest._model_fault = lambda _: os._exit(9); load.open_card(insist=False)"
-    script = f"import os; from deltaloom.backends import load, selftest; {crash}"
+    crash = "selftest._model_fault = lambda _: os._exit(9); backend.BACKEND.open_card(insist=False)"
+    script = f"import os; from deltaloom.backends.vulkan import backend, selftest; {crash}"
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 9
     monkeypatch.setattr(sizing, "has_real_gpu", lambda: True)
     for part in "_model_fault", "_size_fault":

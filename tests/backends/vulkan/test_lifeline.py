@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="a panic raises 
 
 REQUESTS = """
 from deltaloom import LLM, DeviceError
-from deltaloom.backends import selftest
+from deltaloom.backends.vulkan import selftest
 from deltaloom.backends.vulkan.device import default_gpu
 
 selftest.require_sound = lambda *_, **__: None

@@ -14,11 +14,10 @@ import pytest
 from wgpu.backends import wgpu_native
 
 from deltaloom import LLM, DeviceError
-from deltaloom.backends import selftest
 from deltaloom.backends.program import Span
 from deltaloom.backends.step import Carry, Chunk, Draw, run_step, write_batch
 from deltaloom.backends.tally import ROUND_ROWS, HostTally
-from deltaloom.backends.vulkan import heaps, shaders
+from deltaloom.backends.vulkan import heaps, selftest, shaders
 from deltaloom.backends.vulkan.choice import best_adapter
 from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram

@@ -3,7 +3,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from deltaloom.backends.load import load_program
+from deltaloom.backends.backend import load_program
 from deltaloom.backends.step import Chunk, Draw, run_step, write_shortlist
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.models.decoder import build_plan

@@ -7,7 +7,6 @@ stale code never runs. It is an archive with a checksum for each kernel, and is 
 import hashlib
 import json
 import logging
-import sys
 import tempfile
 import threading
 import zipfile
@@ -25,6 +24,7 @@ from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.launches import catalogue
 from deltaloom.backends.cpu.native import Compiled, Function, Parameter, Variant, link
 from deltaloom.formats.dtypes import DType
+from deltaloom.machine import CLOCK, CLOCK_ARGUMENTS, NAP
 from deltaloom.progress import Progress
 
 _PACKAGE = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ def source_hash(isa: Isa) -> str:
 
 
 def _hash_sources() -> str:
-    key = hashlib.sha256(repr((sys.platform, version("numba"), llvmlite.__version__)).encode())
+    key = hashlib.sha256(repr((NAP, CLOCK, CLOCK_ARGUMENTS, version("numba"), llvmlite.__version__)).encode())
     for source in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
         key.update(source.read_bytes())
     return key.hexdigest()

@@ -4,7 +4,6 @@ import math
 import mmap
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from deltaloom.backends.cpu.tiling import STRIP
 from deltaloom.backends.footprint import ports_of
 from deltaloom.errors import OptionError
 from deltaloom.formats.tensor import NUMPY_TYPES
+from deltaloom.machine import map_memory
 from deltaloom.plan.arena import ALIGNMENT, ARENA_ROLES, Arena, lay_out, stages
 from deltaloom.plan.buffers import Buffer, Layout, Role, Sizes, Storage
 from deltaloom.plan.contract import Port
@@ -33,15 +33,12 @@ def whole_pages(nbytes: int, huge: bool = False) -> int:
 
 def allocate(nbytes: int, huge: bool = False) -> NDArray[np.uint8]:
     """Zeroed, page-aligned memory that becomes resident as it is touched. Huge pages take one more, for alignment."""
-    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     try:
-        block = mmap.mmap(-1, whole_pages(nbytes, huge) + HUGE_PAGE * huge, **private)
+        block = map_memory(whole_pages(nbytes, huge) + HUGE_PAGE * huge, huge=huge)
     except (OSError, OverflowError) as error:
         raise OptionError(f"cannot reserve {nbytes / 2**30:.1f} GiB of memory; try a smaller --context") from error
     memory = np.frombuffer(block, np.uint8)
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # The system may have been built without them.
-            block.madvise(mmap.MADV_HUGEPAGE)
+    if huge:
         memory = memory[-memory.ctypes.data % HUGE_PAGE :]
     return memory[:nbytes]
 

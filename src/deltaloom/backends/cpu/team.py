@@ -1,7 +1,6 @@
 """The standing team of threads that runs tapes. Its members stay in native code, without the GIL, until dismissed."""
 
 import ctypes
-import sys
 import threading
 import weakref
 
@@ -15,7 +14,8 @@ from deltaloom.backends.cpu.memory import allocate
 from deltaloom.backends.cpu.native import Function
 from deltaloom.backends.cpu.tiling import CONTROL_WORDS, LOCK, MARKS, MEMBER_WORDS, MOST_MARKS
 from deltaloom.backends.timeline import Track
-from deltaloom.errors import DeviceError, OptionError
+from deltaloom.errors import OptionError
+from deltaloom.machine import clock_units
 
 LOG_MARKS = 1 << 22  # In one thread's log. Only those that it makes take memory.
 
@@ -30,9 +30,7 @@ def control_bytes(threads: int) -> int:
 
 def nanoseconds(stamps: NDArray[np.int64]) -> NDArray[np.int64]:
     """The times in rows that `stamp` wrote."""
-    if sys.platform == "win32":
-        raise DeviceError("kernels cannot be timed on Windows, which has no clock_gettime")
-    return stamps[:, 0] * 10**9 + stamps[:, 1]
+    return np.asarray(stamps @ clock_units(), np.int64)
 
 
 class Team:

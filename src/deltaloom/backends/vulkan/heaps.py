@@ -2,10 +2,11 @@
 
 import ctypes
 import struct
-import sys
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 
 import numpy as np
+
+from deltaloom.machine import VULKAN_LIBRARY
 
 # From vulkan_core.h.
 _VERSION_1_1 = 1 << 22 | 1 << 12
@@ -24,7 +25,7 @@ _MEMORY = np.dtype([*_CHAINED, *_TYPES, ("heap_count", "u4"), ("heaps", _HEAP, 1
 
 def free_bytes(vendor_id: int, device_id: int) -> int:
     """What is left of the largest heap on the first such card. An old driver gives all of it."""
-    vulkan = ctypes.CDLL("vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1")
+    vulkan = ctypes.CDLL(VULKAN_LIBRARY)
     application = ctypes.create_string_buffer(struct.pack("IPPIPII", _APPLICATION_INFO, 0, 0, 0, 0, 0, _VERSION_1_1))
     request = struct.pack("IPIPIPIP", _INSTANCE_CREATE_INFO, 0, 0, ctypes.addressof(application), 0, 0, 0, 0)
     instance, count, cards = c_void_p(), c_uint32(_MOST), (c_void_p * _MOST)()

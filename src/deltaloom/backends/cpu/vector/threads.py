@@ -4,9 +4,6 @@ Every atomic is sequentially consistent, so what a thread wrote before one is th
 holds on processors that reorder plain loads and stores, as ARM's do.
 """
 
-import sys
-import time
-
 from llvmlite import ir
 
 from deltaloom.backends.cpu.vector.bridge import inline, routine
@@ -25,6 +22,7 @@ from deltaloom.backends.cpu.vector.values import (
     builder,
     call,
 )
+from deltaloom.machine import CLOCK, CLOCK_ARGUMENTS, NAP
 
 SPINS = 4000  # About 100 us: longer than a stage's stragglers in decode, and far shorter than a time slice.
 
@@ -68,14 +66,13 @@ def relax() -> None:
 @inline
 def nap() -> None:
     """Sleeps for as short a time as the system offers."""
-    call("Sleep" if sys.platform == "win32" else "usleep", ir.VoidType(), I32.llvm()(1))
+    call(NAP, ir.VoidType(), I32.llvm()(1))
 
 
 @inline
 def stamp(words: View) -> None:
-    """Stores the seconds and nanoseconds of a monotonic clock in two words. Windows has no such function."""
-    if sys.platform != "win32":
-        call("clock_gettime", I32.llvm(), I32.llvm()(time.CLOCK_MONOTONIC), words.pointer)
+    """Stores a monotonic clock's time in two words, whose units `machine.clock_units` gives."""
+    call(CLOCK, I32.llvm(), *map(I32.llvm(), CLOCK_ARGUMENTS), words.pointer)
 
 
 @routine

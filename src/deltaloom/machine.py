@@ -1,15 +1,31 @@
-"""What this process may use of the machine. Everything that depends on the operating system is here."""
+"""What this process may use of the machine, and how. Everything that depends on the operating system is here."""
 
+import ctypes
 import math
+import mmap
 import os
+import platform
+import re
+import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
 
 FEW_THREADS = 4  # Up to here, even a core's second thread or a slow core adds more than it costs.
+GPU_FILES = "dri/renderD*", "nvidia*", "dxg", "kgsl*", "mali*"  # Under /dev. On Linux, a GPU has one of them.
+
+# What compiled kernels call in the system's libraries. A nap takes a 1, and is as short a sleep as there is.
+# The clock takes these integers, and then the address of the two words that it may store.
+if sys.platform == "win32":
+    NAP, CLOCK, CLOCK_ARGUMENTS = "Sleep", "QueryPerformanceCounter", ()
+else:
+    NAP, CLOCK, CLOCK_ARGUMENTS = "usleep", "clock_gettime", (time.CLOCK_MONOTONIC,)
+VULKAN_LIBRARY = "vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1"
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -45,6 +61,62 @@ def free_memory(root: Path = Path("/")) -> int:
 def resident_memory() -> int:
     """The bytes that this process holds now."""
     return int(psutil.Process().memory_info().rss)
+
+
+def peak_memory(pid: int) -> int | None:
+    """The most bytes that have been resident in a process that still lives. Only Linux tells.
+
+    `ru_maxrss` will not do: a child's starts at the peak of its parent.
+    """
+    found = re.search(r"VmHWM:\s*(\d+) kB", _read(Path(f"/proc/{pid}/status")))
+    return int(found[1]) * 1024 if found else None
+
+
+def processor_name() -> str:
+    found = re.search(r"model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
+    return found[1].strip() if found else platform.processor() or platform.machine()
+
+
+def may_have_gpu() -> bool:
+    """Answers at once, and loads no driver."""
+    return sys.platform != "linux" or any(any(Path("/dev").glob(name)) for name in GPU_FILES)
+
+
+def clock_units() -> tuple[float, float]:
+    """The nanoseconds that one stands for in each of `CLOCK`'s two words."""
+    if sys.platform == "win32":
+        ticks = ctypes.c_int64()
+        ctypes.windll.kernel32.QueryPerformanceFrequency(ctypes.byref(ticks))
+        return 1e9 / ticks.value, 0
+    return 10**9, 1
+
+
+def map_memory(nbytes: int, *, huge: bool) -> mmap.mmap:
+    """Zeroed memory that becomes resident as it is touched: if `huge`, in huge pages where the system has them."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if huge and sys.platform == "linux":
+        with suppress(OSError):  # It may have been built without them.
+            block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def sync(path: Path) -> None:
+    """Returns when a file's bytes, or a folder's names, would outlast a power cut."""
+    if sys.platform == "win32" and path.is_dir():  # It cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def allow_restart(listener: socket.socket) -> None:
+    """Lets a socket take a port that a server has just left."""
+    if sys.platform != "win32":  # It allows that anyway, and this would let two servers share the port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def _fast_cores(root: Path, allowed: Iterable[int]) -> int:

@@ -1,12 +1,15 @@
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from deltaloom.engine.machine import free_memory, usable_cores
+from deltaloom import machine
+from deltaloom.machine import free_memory, usable_cores
 
 
 @pytest.fixture
@@ -74,3 +77,9 @@ def test_a_mac_leaves_out_its_efficiency_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="\n".join(levels)))
     assert usable_cores(tmp_path) == 8
+
+
+def test_no_other_module_asks_which_system_this_is():
+    asks = re.compile(r"sys\.platform|os\.name|sched_[gs]etaffinity|MADV_|\bfcntl\b|[\"']/(proc|sys|dev)\b")
+    package = Path(machine.__file__).parent
+    assert [path.name for path in package.rglob("*.py") if asks.search(path.read_text("utf-8"))] == ["machine.py"]

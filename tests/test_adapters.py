@@ -12,7 +12,7 @@ from deltaloom.formats.adapter import adapter_ranks, write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.report.plan import report_plan
 from tests.backends.test_adapters import seeded_adapter
-from tests.cli.test_run import deltaloom
+from tests.cli.command import deltaloom
 from tests.server.running import serving
 
 SMALL = {"context": 512, "slots": 3}

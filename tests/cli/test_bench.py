@@ -1,7 +1,6 @@
 import json
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -10,30 +9,29 @@ from deltaloom.bench.figures import Reading, summarize
 from deltaloom.bench.runner import Report
 from deltaloom.cli.bench import format_report
 from tests.bench.fake_peer import fake_peer
+from tests.cli.command import COMMAND, deltaloom, refusal
 
-BENCH = [sys.executable, "-m", "deltaloom", "bench", "demo", "--device", "reference", "--workload", "start"]
+BENCH = ["bench", "demo", "--device", "reference", "--workload", "start"]
 
 
 def test_json_has_every_round_and_progress_goes_to_stderr(tmp_path):
     fake_peer(tmp_path)
-    command = [*BENCH, "--rounds", "1", "--against", tmp_path, "--json"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    report = json.loads(result.stdout)
+    _, stdout, stderr = deltaloom(*BENCH, "--rounds", "1", "--against", tmp_path, "--json")
+    report = json.loads(stdout)
     start = report["workloads"]["start"][0]
     assert (report["model"], report["peer_build"], start["details"]["context"]) == ("demo", "1 (fake)", 8192)
     assert [each.keys() for each in start["rounds"]] == [{"ours", "peer", "ratio"}]
-    assert "round 1 of 1" in result.stderr
+    assert "round 1 of 1" in stderr
 
 
 def test_a_wrong_folder_gives_one_message(tmp_path):
-    result = subprocess.run([*BENCH, "--against", tmp_path], capture_output=True, text=True, timeout=120)
-    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
+    assert str(tmp_path) in refusal(*BENCH, "--against", tmp_path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_peer_ends_with_the_command(tmp_path, number):
     fake = fake_peer(tmp_path, server="time.sleep(60)")
-    with subprocess.Popen([*BENCH, "--against", tmp_path], stderr=subprocess.PIPE) as bench:
+    with subprocess.Popen([*COMMAND, *BENCH, "--against", tmp_path], stderr=subprocess.PIPE) as bench:
         while bench.poll() is None and len(fake.calls()) < 2:
             time.sleep(0.05)
         bench.send_signal(number)

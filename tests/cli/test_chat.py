@@ -2,12 +2,12 @@ import os
 import select
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from deltaloom.chat.reply import Piece
 from deltaloom.cli.terminal import AnswerPrinter
+from tests.cli.command import COMMAND
 
 pty = pytest.importorskip("pty")
 
@@ -17,7 +17,7 @@ class Chat:
 
     def __init__(self, *arguments):
         self.terminal, child = pty.openpty()
-        command = [sys.executable, "-m", "deltaloom", "run", "demo", "--device", "reference", *arguments]
+        command = [*COMMAND, "run", "demo", "--device", "reference", *arguments]
         environment = os.environ | {"TERM": "xterm", "NO_COLOR": "", "PYTHONIOENCODING": "utf-8:strict"}
         self.process = subprocess.Popen(command, stdin=child, stdout=child, stderr=child, env=environment)
         os.close(child)
@@ -51,7 +51,8 @@ def test_the_chat_remembers_dims_reasoning_shows_speed_and_leaves_on_ctrl_d(star
     assert "\nYour name is Noor.\r\n" in shown
     assert "answer: 13 tokens at" in shown
     chat.type("/clear\n", "> ")
-    assert "prompt: 11 tokens" in chat.type("ello\x01H\n", "> ")  # Ctrl-A goes to the start of the line.
+    assert "prompt: 11 tokens" in chat.type("ello\x01H\n", "answer:")  # Ctrl-A goes to the start of the line.
+    chat.type("", "> ")
     chat.type("\x04", "\n")
     assert chat.process.wait(30) == 0
 

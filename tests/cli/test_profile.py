@@ -1,20 +1,13 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
-
-def profile(*arguments):
-    command = [sys.executable, "-m", "deltaloom", "profile", "demo", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+from tests.cli.command import output, refusal
 
 
 def test_the_command_prints_one_object_and_writes_a_trace(tmp_path):
-    result = profile(
-        "--device", "cpu", "--threads", 1, "--tokens", 9, "--steps", 3, "--json", "--trace", tmp_path / "t"
-    )
-    report = json.loads(result.stdout)
+    options = "--device", "cpu", "--threads", 1, "--tokens", 9, "--steps", 3, "--json", "--trace", tmp_path / "t"
+    report = json.loads(output("profile", "demo", *options))
     assert (report["prefill"]["tokens"], report["decode"]["tokens"], report["threads"]) == (9, 3, 1)
     assert report["verify"]["tokens"] > report["verify"]["steps"]
     assert all(rate > 0 for rate in report["limits"].values())
@@ -31,6 +24,4 @@ def test_the_command_prints_one_object_and_writes_a_trace(tmp_path):
     ],
 )
 def test_a_mistake_is_one_message(arguments, message):
-    result = profile(*arguments)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
-    assert message in result.stderr
+    assert message in refusal("profile", "demo", *arguments)

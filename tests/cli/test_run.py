@@ -5,14 +5,9 @@ import sys
 import pytest
 
 from deltaloom.cli.loading import show_progress
+from tests.cli.command import COMMAND, after, deltaloom, output, refusal
 
-COMMAND = [sys.executable, "-m", "deltaloom"]
 RUN = ["run", "demo", "--device", "reference"]
-
-
-def deltaloom(*arguments, stdin=b""):
-    result = subprocess.run([*COMMAND, *arguments], input=stdin, capture_output=True, timeout=120)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
 
 
 def test_stdout_gets_only_the_answer_and_demo_is_called_a_toy():
@@ -23,8 +18,8 @@ def test_stdout_gets_only_the_answer_and_demo_is_called_a_toy():
 
 def test_json_describes_the_answer_to_a_piped_prompt():
     system = "You are a helpful assistant. The key is in the cave."
-    _, stdout, _ = deltaloom(*RUN, "--json", "--system", system, "--stop", " cave", stdin=b"Where is the key?\n")
-    reply = json.loads(stdout)
+    settings = "--system", system, "--stop", " cave", "--temperature", "0"
+    reply = json.loads(output(*RUN, "--json", *settings, stdin=b"Where is the key?\n"))
     assert (reply["text"], reply["finish_reason"]) == ("It is in the", "stop")
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (35, len(reply["token_ids"]))
     assert reply["cost"]["matmul_ops"] > reply["cost"]["attention_ops"] > 0
@@ -32,24 +27,24 @@ def test_json_describes_the_answer_to_a_piped_prompt():
 
 @pytest.mark.parametrize("piped", [b"Once\nthere", b"Once\nthere\n", b"\xef\xbb\xbfOnce\r\nthere\r\n"])
 def test_a_piped_prompt_is_the_same_however_it_was_saved(tiny_tokenizer, piped):
-    reply = json.loads(deltaloom(*RUN, "--raw", "--json", "--max-tokens", "1", stdin=piped)[1])
+    reply = json.loads(output(*RUN, "--raw", "--json", "--max-tokens", "1", stdin=piped))
     assert reply["usage"]["prompt_tokens"] == len(tiny_tokenizer.encode("Once\nthere"))
 
 
 def test_an_output_that_ends_in_reasoning_is_explained():
-    status, stdout, stderr = deltaloom(*RUN, "Hello", "--think", "--max-tokens", "2")
+    status, stdout, stderr = deltaloom(*RUN, "Hello", "--think", "--max-tokens", "2", "--temperature", "0")
     assert (status, stdout) == (0, "")
     assert "while the model was reasoning" in stderr
 
 
 def test_an_answer_can_have_a_budget_and_a_schema():
     settings = "--effort", "low", "--thinking-budget", "1", "--json-schema", '{"enum": ["Hello"]}', "--temperature", "0"
-    reply = json.loads(deltaloom(*RUN, "Hello", "--json", *settings)[1])
+    reply = json.loads(output(*RUN, "Hello", "--json", *settings))
     assert (reply["reasoning"], json.loads(reply["text"])) == ("A", "Hello")
 
 
 def test_raw_uses_no_template(tiny_tokenizer):
-    reply = json.loads(deltaloom(*RUN, "Once there", "--raw", "--json", "--max-tokens", "2", "--ignore-eos")[1])
+    reply = json.loads(output(*RUN, "Once there", "--raw", "--json", "--max-tokens", "2", "--ignore-eos"))
     assert reply["usage"]["prompt_tokens"] == len(tiny_tokenizer.encode("Once there"))
     assert (reply["finish_reason"], len(reply["token_ids"])) == ("length", 2)
 
@@ -68,9 +63,7 @@ def test_raw_uses_no_template(tiny_tokenizer):
     ],
 )
 def test_a_mistake_prints_one_line(arguments, stdin, message):
-    status, stdout, stderr = deltaloom(*arguments, stdin=stdin)
-    assert (status, stdout, len(stderr.splitlines())) == (1, "", 1)
-    assert message in stderr
+    assert message in refusal(*arguments, stdin=stdin)
 
 
 def test_a_bad_flag_exits_with_2():
@@ -95,8 +88,13 @@ def test_help_imports_nothing_slow():
     assert not imported & {"numpy", "numba", "rich", "jinja2"}
 
 
+def test_the_list_of_commands_cuts_no_summary_short():
+    summaries = output("--help").partition("Commands:")[2]
+    assert "plan " in summaries and "..." not in summaries
+
+
 def test_the_version_is_shown():
-    assert deltaloom("--version")[1].startswith("deltaloom 0.")
+    assert output("--version").startswith("deltaloom 0.")
 
 
 def test_without_a_terminal_only_a_compile_is_announced_and_only_once(capsys):
@@ -119,6 +117,6 @@ def test_without_a_terminal_only_a_compile_is_announced_and_only_once(capsys):
 def test_a_bad_grammar_or_template_is_reported_before_the_weights_load(tmp_path, arguments, message):
     (tmp_path / "broken.jinja").write_text("{% for message in messages %}")
     (tmp_path / "other.txt").write_text("Any text is Jinja.")
-    script = "import deltaloom.llm, deltaloom.cli.main as cli; del deltaloom.llm.load_program; cli.main()"
-    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, cwd=tmp_path)
-    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+    no_weights = after("import deltaloom.llm; del deltaloom.llm.load_program")
+    status, _, stderr = deltaloom(*arguments, command=no_weights, cwd=tmp_path)
+    assert status == 1 and message in stderr and "Traceback" not in stderr

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Annotated, Any, get_origin, is_typeddict
+from typing import Annotated, Any, cast, get_origin, is_typeddict
 
 import typer
 
-from deltaloom.options import describe
+from deltaloom.errors import OptionError
+from deltaloom.options import EngineOptions, check_options, describe
 
 Model = Annotated[
     str,
@@ -16,6 +17,11 @@ Model = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+def checked(engine: EngineOptions) -> EngineOptions:
+    """For a command that reads the options itself, and does not leave them to `LLM`."""
+    return cast(EngineOptions, check_options(EngineOptions, engine, OptionError))
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -42,8 +48,10 @@ def _is_group(parameter: inspect.Parameter) -> bool:
 def _flags(group: type) -> list[inspect.Parameter]:
     flags = []
     for name, (kind, option) in describe(group).items():
-        if get_origin(kind) is not Mapping:  # A mapping has no natural spelling as a flag.
-            kind = list[str] if get_origin(kind) is Sequence else kind
-            annotation: Any = Annotated[kind | None, typer.Option(f"--{name.replace('_', '-')}", help=option.help)]
-            flags.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+        if get_origin(kind) is Mapping:  # It has no natural spelling as a flag.
+            continue
+        kind, metavar = (list[str], "TEXT") if get_origin(kind) is Sequence else (kind, None)
+        flag = typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=option.help)
+        annotation: Any = Annotated[kind | None, flag]
+        flags.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     return flags

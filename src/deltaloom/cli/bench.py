@@ -60,29 +60,28 @@ def bench(
 
 
 def format_report(report: "Report") -> str:
-    compared = report.peer_build is not None
+    from deltaloom.report.text import table
+
     rows = [["", "", "", "deltaloom", "llama.cpp", "advantage", "range"]]
     for name, figures in report.workloads.items():
         rows += [["" if index else name, *_cells(figure)] for index, figure in enumerate(figures)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    layout = "  ".join(
-        f"{{:{side}{width}}}" for side, width in zip("<<<>>>>" if compared else "<<<>", widths, strict=False)
-    )
     heading = f"{report.model} | {report.cpu} | threads: {report.threads} | deltaloom {report.version}"
-    lines = [layout.format(*row).rstrip() for row in rows] if report.workloads else []
-    table = "\n".join(lines + [f"{name} was skipped: {reason}" for name, reason in report.skipped.items()])
-    if compared:
-        return f"{heading}\nllama.cpp {report.peer_build}\n\n{table}\n\n{ADVANTAGE_NOTE}"
-    return f"{heading}\n\n{table}"
+    if report.peer_build is None:
+        rows, footing = [[*row[:4], ""] for row in rows], ""
+    else:
+        heading, footing = f"{heading}\nllama.cpp {report.peer_build}", ADVANTAGE_NOTE
+    measured = table(rows, left=3) if report.workloads else ""
+    skipped = "\n".join(f"{name} was skipped: {reason}" for name, reason in report.skipped.items())
+    return "\n\n".join(filter(None, [heading, measured, skipped, footing]))
 
 
 def _cells(figure: "Figure") -> list[str]:
     digits = {"s": 2, "x": 2, "MiB": 0}.get(figure.unit, 1)
-    cells = [figure.name, figure.unit, f"{figure.ours:,.{digits}f}"]
-    if not (ratios := [each.ratio for each in figure.rounds if each.ratio is not None]):
-        return [*cells, "" if figure.peer is None else f"{figure.peer:,.{digits}f}", "", ""]
+    ours, peer = ("" if value is None else f"{value:,.{digits}f}" for value in (figure.ours, figure.peer))
+    ratios = [each.ratio for each in figure.rounds if each.ratio is not None]
+    advantage = f"{figure.ratio:.2f}x" if ratios else ""
     spread = f"{min(ratios):.2f}-{max(ratios):.2f}" if len(ratios) > 1 else ""
-    return [*cells, f"{figure.peer:,.{digits}f}", f"{figure.ratio:.2f}x", spread]
+    return [figure.name, figure.unit, ours, peer, advantage, spread]
 
 
 def _unwind_when_killed() -> None:

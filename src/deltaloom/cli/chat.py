@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 HELP = "Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves. End a line with \\ to add another."
 
 Turns = list[dict[str, Any]]
+Answer = Callable[[Turns], Generator["Piece", None, None]]  # Streams the reply to the turns so far.
 
 
-def converse(answer: Callable[[Turns], Generator["Piece", None, None]]) -> None:
-    """Reads questions until the end of input. `answer` streams the reply to the turns so far."""
+def converse(answer: Answer) -> None:
+    """Reads questions until the end of input."""
     sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]  # A stray byte should not end the chat.
     with suppress(ImportError):  # Importing it gives `input` editing and history. Windows' console has its own.
         import_module("readline").parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are one question.
@@ -34,13 +35,15 @@ def converse(answer: Callable[[Turns], Generator["Piece", None, None]]) -> None:
         except KeyboardInterrupt:
             note("")
         except RequestError as error:
-            note(f"error: {error}" + "\nType /clear to start a new conversation." * bool(turns))
+            note(f"error: {error}")
+            if turns:
+                note("Type /clear to start a new conversation.")
         except EOFError:
             note("")
             return
 
 
-def _take_turn(answer: Callable[[Turns], Generator["Piece", None, None]], turns: Turns) -> Turns:
+def _take_turn(answer: Answer, turns: Turns) -> Turns:
     """The turns after the answer. What was shown of a stopped answer stays; if nothing was, the question goes too."""
     printer = AnswerPrinter()
     try:

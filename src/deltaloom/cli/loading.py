@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def load_model(model: str, options: EngineOptions, check: Callable[["LLM"], object] = lambda _: None) -> "LLM":
+    """`check` is called before the weights load, to refuse what it can without that wait."""
     from deltaloom.llm import LLM
 
     with show_progress() as progress:

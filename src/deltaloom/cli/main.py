@@ -42,7 +42,7 @@ def _root(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Run hybrid Gated DeltaNet language models, such as Qwen3.5."""
+    """Run, serve and fine-tune hybrid Gated DeltaNet language models, such as Qwen3.5."""
 
 
 def main() -> None:

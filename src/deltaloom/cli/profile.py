@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from deltaloom.cli.arguments import AsJson, Model, with_option_groups
+from deltaloom.cli.arguments import AsJson, Model, checked, with_option_groups
 from deltaloom.cli.loading import show_progress
-from deltaloom.cli.plan import Full, Html, Rank, Train, checked, output_file
+from deltaloom.cli.reporting import Full, Html, Rank, Train, make_blueprint, output_file, training_rank
 from deltaloom.cli.terminal import printable
 from deltaloom.errors import OptionError
 from deltaloom.options import EngineOptions
@@ -32,23 +32,23 @@ def profile(
     as_json: AsJson = False,
     engine: EngineOptions,
 ) -> None:
-    """Time each kernel in prefill, decode and verify, or in training, against this machine's limits.
+    """Time each kernel, against this machine's limits.
 
+    It times prefill, decode and verify, or else training.
     Verify has 3 drafts unless --draft gives a number, and --draft off leaves it out.
     """
-    from deltaloom.report.plan import PREFILL_TOKENS, report_plan
+    from deltaloom.report.plan import PREFILL_TOKENS
     from deltaloom.report.profile import DECODE_STEPS, report_profile
     from deltaloom.report.profile_text import profile_text
     from deltaloom.report.trace import write_trace
-    from deltaloom.report.training import report_training
     from deltaloom.report.training_profile import profile_training
 
-    options, rank = checked(engine, train, rank, full)
+    options, rank = checked(engine), training_rank(engine, train, rank, full)
     if train and steps:
         raise OptionError("--steps has no part in training, so it cannot go with --train")
     if train and tokens and options.setdefault("context", tokens) != tokens:
         raise OptionError("with --train, --tokens and --context are both the length of the pass; give one")
-    planned = html and (report_training(model, options, rank) if train else report_plan(model, options))
+    planned = html and make_blueprint(model, options, train, rank)
     with show_progress() as progress:
         if train:
             report = profile_training(model, options, rank, progress)

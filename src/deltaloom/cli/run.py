@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -75,26 +75,27 @@ def run(
 
         if prompt is None:
             note(f"{llm.name} | context: {llm.context:,} tokens | threads: {llm.threads}")
-            _label_demo(model)
+        if model == "demo":
+            note(DEMO_NOTE)
+        if prompt is None:
             converse(answer)
-            return
-        pieces = answer([{"role": "user", "content": prompt}])
-        _label_demo(model)
-        if as_json:
-            *_, last = pieces
-            assert last.reply
-            print(json.dumps(asdict(last.reply)), flush=True)
-            return
-        reply = AnswerPrinter().show(pieces)
-        if sys.stderr.isatty():
-            note(speed_line(reply))
-        elif reply.reasoning and not reply.text:  # Otherwise nothing at all would be shown.
-            note("The output ended while the model was reasoning, so there is no answer. Try --no-think.")
+        else:
+            show = _print_json if as_json else _print_answer
+            show(answer([{"role": "user", "content": prompt}]))
 
 
-def _label_demo(model: str) -> None:
-    if model == "demo":
-        note(DEMO_NOTE)
+def _print_json(pieces: Iterable["Piece"]) -> None:
+    *_, last = pieces
+    assert last.reply
+    print(json.dumps(asdict(last.reply)), flush=True)
+
+
+def _print_answer(pieces: Iterable["Piece"]) -> None:
+    reply = AnswerPrinter().show(pieces)
+    if sys.stderr.isatty():
+        note(speed_line(reply))
+    elif reply.reasoning and not reply.text:  # Otherwise nothing at all would be shown.
+        note("The output ended while the model was reasoning, so there is no answer. Try --no-think.")
 
 
 def _read_pipe() -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from deltaloom.train.history import History
 
 LINE_SECONDS = 10  # Between two lines of progress, where there is no terminal.
-SMOOTHED_STEPS = 10
+SMOOTHED_STEPS = 10  # The loss that is shown is the mean of this many.
 
 
 @with_option_groups
@@ -53,7 +54,7 @@ def train(
         print(json.dumps(asdict(history) | {"tokens_per_second": history.tokens_per_second}))
     elif history.finished:
         print(printable(_outcome(history, out)))
-    raise typer.Exit(0 if history.finished else 130)
+    raise typer.Exit(0 if history.finished else 128 + signal.SIGINT)
 
 
 class _Notes(logging.Handler):
@@ -99,7 +100,8 @@ def _show_steps(end_loading: Callable[[], None]) -> Iterator[Callable[["History"
 
 
 def _status(history: "History") -> str:
-    parts = [f"step {(done := len(history.losses))}/{history.steps}"]
+    done = len(history.losses)
+    parts = [f"step {done}/{history.steps}"]
     if done:
         parts.append(f"loss {fmean(history.losses[-SMOOTHED_STEPS:]):.3f}")
     if held_out := history.held_out_losses:

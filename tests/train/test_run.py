@@ -136,6 +136,22 @@ def test_resuming_refuses_other_settings_data_or_weights_by_name(train, stopped,
     assert files(out) == stopped
 
 
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"rms_norm_eps": 0.01}, "config has changed: norm_eps is 0.01, and was 1e-06"),
+        ({"rope_parameters": {"rope_theta": 5.0, "partial_rotary_factor": 0.25}}, "rope settings"),
+    ],
+)
+def test_resuming_refuses_the_same_weights_under_another_config(train, stopped, tiny_folder, tmp_path, change, problem):
+    model = shutil.copytree(tiny_folder, tmp_path / "model", copy_function=shutil.copyfile)
+    config = json.loads((model / "config.json").read_bytes())
+    config.get("text_config", config).update(change)
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(OptionError, match=problem):
+        train(model, resume=True)
+
+
 def test_a_damaged_or_later_state_is_refused(train, stopped, out):
     state = stopped[STATE]
     for changed, problem in [
@@ -171,8 +187,9 @@ def test_a_run_that_diverges_stops_and_saves_nothing_broken(train, out):
 def test_a_folder_is_not_written_in_unasked(train, stopped, out, tmp_path):
     with pytest.raises(OptionError, match="holds a run"):
         train()
+    (alias := tmp_path / "alias").symlink_to(out)
     with pytest.raises(OptionError, match="holds the adapter"):
-        train(adapter=out, overwrite=True)
+        train(adapter=alias, overwrite=True)
     with FileLock(out / ".lock"), pytest.raises(OptionError, match="another run"):
         train(resume=True)
     with pytest.raises(DataError):
@@ -186,6 +203,12 @@ def test_a_folder_is_not_written_in_unasked(train, stopped, out, tmp_path):
         (out / name).write_text("mine")
     assert len(train(steps=1, overwrite=True).losses) == 1
     assert {(out / name).read_text() for name in mine} == {"mine"}
+
+
+def test_a_folder_of_hidden_files_is_empty(train, out):
+    out.mkdir()
+    (out / ".DS_Store").write_text("mine")
+    assert train(steps=1).finished and files(out)[".DS_Store"] == b"mine"
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors-00001-of-00001.safetensors"])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from deltaloom.progress import silent
+
 if TYPE_CHECKING:
     from collections.abc import Callable
     from os import PathLike
@@ -19,7 +21,7 @@ def train(
     data: str | PathLike[str],
     out: str | PathLike[str],
     *,
-    progress: Progress = lambda *_: None,
+    progress: Progress = silent,
     watch: Callable[[History], object] = lambda _: None,
     **options: Unpack[TrainingOptions],
 ) -> History:

@@ -94,8 +94,8 @@ def read_corpus(
 
 def _list(faults: Sequence[_Fault], one_line: bool) -> str:
     """An array on one line needs its records counted."""
-    unit, places = ("line 1, record", "number") if one_line else ("line", "line")
-    numbers = [getattr(fault, places) for fault in faults]
+    unit = "line 1, record" if one_line else "line"
+    numbers = [fault.number if one_line else fault.line for fault in faults]
     told = [f"  {unit} {at}: {fault.problem}" for at, fault in zip(numbers, faults[:_MOST_EXPLAINED], strict=False)]
     if rest := ranges_text(numbers[len(told) :]):
         told.append(f"  and at {unit} {rest}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from deltaloom.errors import OptionError, TrainingError
-from deltaloom.formats.publish import DRAFTS, publish_files
+from deltaloom.formats.publish import publish_files
 from deltaloom.formats.stored import WeightFile
 from deltaloom.formats.tensor import Tensor
 from deltaloom.train.plot import loss_plot
@@ -27,6 +27,7 @@ _RESULTS = {_ADAPTER: ("adapter_config.json",), _MODEL: ("config.json", "generat
 class Folder:
     """Refuses a folder that holds anything, unless it is to be overwritten or has a run to resume.
 
+    Hidden files do not count: the lock and the drafts are among them, and so is what macOS leaves in a folder.
     Only a `full` run may replace a model that no run wrote, since an adapter is often meant to go beside its model.
     """
 
@@ -41,7 +42,7 @@ class Folder:
             return
         if self._state:
             raise OptionError(f"{path} holds a run. Continue it with --resume, or replace it with --overwrite.")
-        if {entry.name for entry in path.glob("*")} - {_LOCK_FILE, DRAFTS}:
+        if any(path.glob("[!.]*")):
             problem = "has no run to resume" if resume else "is not empty"
             raise OptionError(
                 f"{path} {problem}. Name another folder, or use --overwrite, which removes any adapter or model in it."

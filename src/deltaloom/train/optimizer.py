@@ -80,26 +80,22 @@ class AdamW:
         return {key: self._learner.as_tensor(name, array) for key, name, array in self._arrays()}
 
     def restore(self, state: Mapping[str, Tensor], steps: int) -> None:
-        if {key: tensor.shape for key, tensor in state.items()} != {
-            key: own.shape for key, own in self.state().items()
-        }:
+        given, own = ({key: tensor.shape for key, tensor in each.items()} for each in (state, self.state()))
+        if given != own:
             raise ModelError("the training state has other tensors than this run trains")
         for key, _, array in self._arrays():
-            tensor = state[key]
-            rows = -(-PIECE // tensor.shape[-1])
+            tensor, width = state[key], state[key].shape[-1]
+            rows = -(-PIECE // width)
             for start in range(0, tensor.rows, rows):
-                write_flat(
-                    array, start * tensor.shape[-1], tensor.floats(start, min(start + rows, tensor.rows)).ravel()
-                )
+                write_flat(array, start * width, tensor.floats(start, min(start + rows, tensor.rows)).ravel())
         self.steps = steps
 
     def _arrays(self) -> Iterator[tuple[str, str, Floats]]:
+        """Each array of the state, after its own name and its weight's."""
         for name, each in self._parameters.items():
-            yield from (
-                (name, name, each.values),
-                (f"{name}.mean", name, each.mean),
-                (f"{name}.square", name, each.square),
-            )
+            yield name, name, each.values
+            yield f"{name}.mean", name, each.mean
+            yield f"{name}.square", name, each.square
 
     def _update(self, parameter: _Parameter, rate: float, factor: float) -> None:
         first, second = BETAS

@@ -27,8 +27,9 @@ class Record:
 def read_records(path: Path, progress: Progress = silent) -> Iterator[Record]:
     """JSON Lines or a JSON array, whatever the file's name. Broken JSON ends an array: its next record is unknown."""
     text = _read_text(path)
+    values = _values(text) if _SPANS_LINES.match(text) else _lines(text)
     line, counted = 1, 0
-    for number, (at, value, fault) in enumerate((_values if _SPANS_LINES.match(text) else _lines)(text), 1):
+    for number, (at, value, fault) in enumerate(values, 1):
         line, counted = line + text.count("\n", counted, at), at
         if number % 256 == 0:
             progress("Reading the data", at, len(text))
@@ -48,6 +49,7 @@ def _read_text(path: Path) -> str:
 
 
 def _lines(text: str) -> Iterator[tuple[int, object, str]]:
+    """Each line's offset, and its value or else its fault."""
     for line in _LINE.finditer(text):
         try:
             yield line.start(), json.loads(line[0].rstrip().removesuffix(",")), ""
@@ -56,7 +58,7 @@ def _lines(text: str) -> Iterator[tuple[int, object, str]]:
 
 
 def _values(text: str) -> Iterator[tuple[int, object, str]]:
-    """An array's items, or values that follow each other."""
+    """The same for an array's items, or for values that follow each other."""
 
     def skip(at: int) -> int:
         return blanks.end() if (blanks := _BLANKS.match(text, at)) else at

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -28,13 +27,11 @@ from deltaloom.train.loop import Loop
 from deltaloom.train.optimizer import AdamW
 from deltaloom.train.schedule import Schedule, make_schedule
 from deltaloom.train.settings import Settings, check_conflicts, new_settings, resumed_settings
-from deltaloom.train.sizing import TrainingFit, fit_training
-from deltaloom.train.start import check_same_start, digests, initial_adapter
+from deltaloom.train.sizing import PASS_ROWS, TrainingFit, fit_training
+from deltaloom.train.start import check_same_start, config_of, digests, initial_adapter
 from deltaloom.train.state import Run
 
 _log = logging.getLogger(__name__)
-
-PASS_ROWS = 512  # Short samples are packed up to this many tokens, by which products have reached their full speed.
 
 PathLike = str | os.PathLike[str]
 
@@ -51,7 +48,7 @@ def run_training(
     check_conflicts(given)
     model, data, out = _text(model, "model"), expanded(_text(data, "data")), expanded(_text(out, "out"))
     for name, path in ("model", model), ("adapter", given.get("adapter")):
-        if path and out.resolve() == expanded(path).resolve():
+        if path and _is_same_file(out, expanded(path)):
             raise OptionError(f"{out} holds the {name} that training starts from. Name another folder to write to.")
     folder = Folder(out, **{name: given.get(name, False) for name in ("resume", "overwrite", "full")})
     saved, values = folder.saved()
@@ -66,11 +63,10 @@ def run_training(
     corpus = _read(data, source, template or source.chat_template, settings, started, progress)
     schedule = make_schedule(corpus, settings)
     rows, fitted = _fit(source, given, schedule, adapter, saved.rows if saved else None)
-    run = Run(settings, digests(source, corpus, adapter), started.isoformat(), rows, History(schedule.steps))
+    history = saved.history if saved else History(schedule.steps)
+    run = Run(settings, digests(source, corpus, adapter), started.isoformat(), rows, history, config_of(source.spec))
     if saved:
-        check_same_start(run.digests, saved.digests)
-        run = replace(run, history=saved.history)
-    history = run.history
+        check_same_start(run, saved)
     if history.finished:
         _log.info("The run in %s has already finished.", out)
         return history
@@ -108,6 +104,14 @@ def _text(path: object, name: str) -> str:
     if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
         raise OptionError(f"{name} must be a path, not {type(path).__name__ if path else repr(path)}")
     return text
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    """Comparing resolved paths would miss a second mount, and on macOS another case."""
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
 
 
 def _read(

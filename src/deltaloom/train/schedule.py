@@ -42,7 +42,8 @@ class Schedule:
 
     @property
     def steps(self) -> int:
-        by_epochs = math.ceil(round((self.settings.epochs or 0) * self.epoch_steps, 6))
+        """The fewer of those that are given as steps and as epochs."""
+        by_epochs = math.ceil(round((self.settings.epochs or 0) * self.epoch_steps, 6))  # 1.1 * 50 is over 55.
         return min(filter(None, (self.settings.steps, by_epochs)), default=max(EPOCHS * self.epoch_steps, FEWEST_STEPS))
 
     def batches(self, first: int) -> Iterator[list[Sample]]:
@@ -88,7 +89,8 @@ def pack(samples: Iterable[Sample], rows: int) -> Sequence[list[Sample]]:
     rooms = np.full(len(ordered), rows)
     for sample in ordered:
         left = rooms[: len(passes) + 1] - len(sample.tokens)
-        if (best := int(np.where(left < 0, rows, left).argmin())) == len(passes):
+        best = int(np.where(left < 0, rows, left).argmin())
+        if best == len(passes):
             passes.append([])
         passes[best].append(sample)
         rooms[best] = left[best]

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 from deltaloom.errors import OptionError
+from deltaloom.formats.locate import expanded
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.options import Decay, Quant
 
-RANK = 16
+RANK, LORA_SCALE = 16, 2.0  # The scale is alpha over the rank.
 # Over the model's width, these give the customary 2e-4 and 2e-5 at 2,560. A narrow model needs more to learn at all.
 LORA_RATE, FULL_RATE = 0.512, 0.0512
 
@@ -54,21 +54,25 @@ def check_conflicts(given: Mapping[str, Any]) -> None:
                 raise OptionError(f"{_flag(name)} cannot go with {_flag(other)}")
 
 
+def check_context(context: int, spec: ModelSpec) -> None:
+    if context > spec.max_context:
+        raise OptionError(f"context must be at most the model's {spec.max_context}, not {context}")
+
+
 def new_settings(given: Mapping[str, Any], spec: ModelSpec) -> Settings:
-    if given.get("context", 0) > spec.max_context:
-        raise OptionError(f"context must be at most the model's {spec.max_context}, not {given['context']}")
+    check_context(given.get("context", 0), spec)
     rate = (FULL_RATE if given.get("full") else LORA_RATE) / spec.hidden
     defaults: dict[str, Any] = {"lr": float(f"{rate:.2g}"), "context": spec.max_context}
     if not (given.get("full") or given.get("adapter")):
-        defaults |= {"rank": RANK, "alpha": 2.0 * given.get("rank", RANK)}
-    return Settings(**defaults | chosen(given))
+        defaults |= {"rank": RANK, "alpha": LORA_SCALE * given.get("rank", RANK)}
+    return Settings(**defaults | _chosen(given))
 
 
 def resumed_settings(given: Mapping[str, Any], saved: Settings) -> Settings:
     """Refuses a setting that is given and is not the saved one."""
     differences = [
         f"{_flag(name)} is {value}, and was {'not set' if before is None else before}"
-        for name, value in chosen(given).items()
+        for name, value in _chosen(given).items()
         if value != (before := getattr(saved, name)) and name not in _PATHS
     ]
     if differences:
@@ -76,13 +80,13 @@ def resumed_settings(given: Mapping[str, Any], saved: Settings) -> Settings:
             f"cannot resume with other settings: {'; '.join(differences)}. "
             "To train its result further, start a new run from it."
         )
-    return replace(saved, **chosen(given))
+    return replace(saved, **_chosen(given))
 
 
-def chosen(given: Mapping[str, Any]) -> dict[str, Any]:
+def _chosen(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the checked options that are settings, as JSON holds them."""
     values = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
-    return values | {name: str(Path(values[name]).expanduser().absolute()) for name in _PATHS if name in values}
+    return values | {name: str(expanded(values[name]).absolute()) for name in _PATHS if name in values}
 
 
 def _flag(name: str) -> str:

@@ -25,6 +25,7 @@ from deltaloom.plan.inputs import Capacity, Extent
 from deltaloom.plan.plan import Plan
 from deltaloom.plan.training import LOSSES, LoraShape, lora_names, with_loras, with_loss
 
+PASS_ROWS = 512  # Short samples are packed up to this many tokens, by which products have reached their full speed.
 LOSS_ROWS = 192  # Of logits at once. Each piece reads the head twice, which takes a twentieth of its time.
 PLAN_STEP_BYTES = 12 << 10  # Python's objects for a step: in each plan that is tried, fused, and packed for a tape.
 SAVING_BYTES = 48 << 20  # Jinja, and the pieces of a file that is being written.
@@ -86,12 +87,13 @@ def fit_training(
         footprint = backend(device).footprint(plan, threads)
         allocations = footprint.allocations(plan.sizes)
         cleared = sum(plan.buffers[name].nbytes(plan.sizes) for name in activation_sums(plan))
-        allocations["optimiser"] = 2 * (allocations["gradients"] - cleared)
+        trained_bytes = allocations["gradients"] - cleared
+        allocations["optimiser"] = 2 * trained_bytes
         allowances = Counter(
             interpreter=INTERPRETER_BYTES + PLAN_STEP_BYTES * len(plan.steps),
             tokenizer=tokenizer_bytes(spec.vocab, gguf=from_gguf(tensors)),
             data=held_bytes,
-            saving=SAVING_BYTES + ADAPTER_COPIES * allocations["optimiser"] // 2 * (loras is not None),
+            saving=SAVING_BYTES + (0 if loras is None else ADAPTER_COPIES * trained_bytes),
         )
         allowances.update(footprint.allowances(plan.sizes, quantising=bool(options.get("quant"))))
         memory = MemoryPlan(dict(+allocations), dict(allowances), {}, gpu_apart=False)
@@ -100,7 +102,8 @@ def fit_training(
     def fits(layers: int) -> bool:
         return recomputing(layers).memory.total_bytes <= target
 
-    fitted = recomputing(0 if fits(0) else bisect_left(range(len(spec.layers)), True, 1, key=fits))
+    # The fewest layers that fit, or else all. Most runs need none, and each try builds a plan.
+    fitted = recomputing(0 if fits(0) else bisect_left(range(len(spec.layers)), True, lo=1, key=fits))
     if (needed := fitted.memory.total_bytes) > limit:
         room = "--memory allows" if limit < usable else "this machine can spare"
         remedies = ["shorter samples", "a smaller model" if loras else "LoRA in place of --full"]

@@ -1,7 +1,7 @@
-"""What a run starts from, and the digests by which it knows that again."""
+"""What a run starts from, and how it knows that again."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,15 @@ from deltaloom.engine.fingerprint import hash_tensors
 from deltaloom.errors import OptionError
 from deltaloom.formats.adapter import Adapter, Lora, projections, read_adapter
 from deltaloom.formats.checkpoint import ModelFiles
+from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.train.corpus import Corpus
 from deltaloom.train.schedule import Draw, random
 from deltaloom.train.settings import Settings
+from deltaloom.train.state import Run
 
 _DIFFERENCES = {
-    "model": "the model's weights are not",
+    "model": "the model's weights or rope settings are not",
     "data": "the data, through this tokenizer and chat template, is not",
     "adapter": "the adapter to start from is not",
 }
@@ -47,7 +49,22 @@ def digests(source: ModelFiles, corpus: Corpus, adapter: Adapter | None) -> dict
     }
 
 
-def check_same_start(now: Mapping[str, str], saved: Mapping[str, str]) -> None:
+def config_of(spec: ModelSpec) -> dict[str, object]:
+    """The spec as flat JSON, such as {"attention.heads": 8}. Some of it, like `norm_eps`, shows in no tensor."""
+    config: dict[str, object] = {}
+    for name, value in asdict(spec).items():
+        if isinstance(value, dict):
+            config |= {f"{name}.{key}": each for key, each in value.items()}
+        else:
+            config[name] = list(value) if isinstance(value, tuple) else value
+    return config
+
+
+def check_same_start(now: Run, saved: Run) -> None:
+    """A config's field that only one side has is passed over, so that a later release may add one."""
     for name, difference in _DIFFERENCES.items():
-        if now[name] != saved[name]:
+        if now.digests[name] != saved.digests[name]:
             raise OptionError(f"cannot resume: {difference} what the run began with")
+    for name, value in now.config.items():
+        if value != (before := saved.config.get(name, value)):
+            raise OptionError(f"cannot resume: the model's config has changed: {name} is {value}, and was {before}")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ class Run:
     started: str  # An ISO date and time.
     rows: int  # The most tokens in a pass. It sets the order in which gradients are summed.
     history: History
+    config: Mapping[str, object] = field(default_factory=dict)  # Of the model, as `start.config_of` gives it.
 
 
 def write_state(path: Path, run: Run, tensors: Mapping[str, Tensor]) -> None:

@@ -127,7 +127,7 @@ def test_every_step_of_the_batched_answer_is_shared(monkeypatch):
         return shares
 
     monkeypatch.setattr(scheduler.Scheduler, "schedule", counted)
-    with LLM("demo", context=2048, slots=2, draft="off") as llm:
+    with LLM("demo", context=32768, slots=2, draft="off") as llm:  # The companion outlasts any delay of ours.
         answers.compare_ways(llm, llm.tokenize(SAMPLE))
     assert sizes.count(2) >= answers.REPEATED_TOKENS
 

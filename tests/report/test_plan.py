@@ -48,7 +48,7 @@ def test_every_source_file_holds_the_code_that_it_is_named_for(device):
     assert rows
     for *_, code, sources in rows:
         for name, source in zip(code.split("+"), sources.split(), strict=True):
-            text = (Path(deltaloom.__file__).parent / source).read_text()
+            text = (Path(deltaloom.__file__).parent / source).read_text("utf-8")
             assert "fn main(" in text if source.endswith(f"/{name}.wgsl") else f"def {name}(" in text
 
 

@@ -119,7 +119,7 @@ def test_the_trace_has_a_track_for_each_thread_whose_slices_never_overlap(on_cpu
 
 
 def test_timing_changes_no_token_and_a_full_log_is_refused(monkeypatch):
-    with LLM("demo", device="cpu", context=64, snapshots=0) as llm:
+    with LLM("demo", device="cpu", context=64, snapshots=0, threads=2) as llm:
         replies = []
 
         def generate():

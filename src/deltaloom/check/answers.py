@@ -12,6 +12,7 @@ from deltaloom.progress import Progress
 
 PROMPT_TOKENS, NEW_TOKENS, REPEATED_TOKENS = 70, 64, 8  # The prompt is more than a page.
 ALTERNATIVES = 20
+LARGEST_LOSS = 700  # In nats. The exponential of much more overflows.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ def measure_perplexity(llm: LLM, tokens: Sequence[int], progress: Progress) -> P
         progress("Measuring perplexity", first, len(tokens))
         window = [*(start or [tokens[first - 1]]), *tokens[first : first + stride]]
         logprobs += (score.logprob for score in llm.generate(window, max_tokens=0, score_prompt=True).prompt_scores)
-    return Perplexity(math.exp(min(-math.fsum(logprobs) / len(logprobs), 700)), len(logprobs), llm.context)
+    loss = -math.fsum(logprobs) / len(logprobs)
+    return Perplexity(math.exp(min(loss, LARGEST_LOSS)), len(logprobs), llm.context)
 
 
 def compare_ways(llm: LLM, tokens: Sequence[int]) -> tuple[Reply, dict[str, bool | None]]:

@@ -88,9 +88,8 @@ def check_model(
             report = replace(report, finite=False)
         else:
             perplexity = measure_perplexity(llm, tokens, progress)
-            report = replace(
-                report, finite=not math.isnan(perplexity.value), same_bits=same_bits, perplexity=perplexity
-            )
+            finite = not math.isnan(perplexity.value)
+            report = replace(report, finite=finite, same_bits=same_bits, perplexity=perplexity)
             if fitted.capacity.shortlist:
                 report = replace(report, drafted=reply.usage.drafted_tokens, accepted=reply.usage.accepted_tokens)
     return replace(report, layers=list(compare_layers(model, fitted, options.get("kv") or "f16", sample, progress)))

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from deltaloom.plan.buffers import Role
-from deltaloom.plan.contract import Access
 from deltaloom.plan.plan import Plan, Step
 
 ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
@@ -34,7 +33,7 @@ def stages(plan: Plan) -> list[list[Step]]:
     written: set[str] = set()
     for step in plan.steps:
         touches = {plan.owner(name).name for _, name in step.bound()}
-        writes = {plan.owner(name).name for _, name in step.bound(Access.WRITE)}
+        writes = {plan.owner(name).name for _, name in step.writes}
         if not groups or groups[-1][0].phase != step.phase or touches & written or writes & touched:
             groups.append([])
             touched, written = set(), set()

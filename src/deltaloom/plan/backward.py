@@ -34,9 +34,8 @@ def with_backward(plan: Plan, result: str, trained: Collection[str], recomputed:
     derivation.gradients[result] = derivation.graph.declare(seed)
     for step in reversed(plan.steps):
         derivation.reverse(step)
-    return Plan(
-        plan.sizes, derivation.graph.buffers, (*plan.steps, *derivation.steps), plan.conditions, set(plan.steps)
-    )
+    steps = *plan.steps, *derivation.steps
+    return Plan(plan.sizes, derivation.graph.buffers, steps, plan.conditions, checked=set(plan.steps))
 
 
 def _differentiable(kernel: KernelSpec) -> list[str]:

@@ -78,11 +78,8 @@ class KernelSpec:
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
+        """Those that the kernel takes, the default first."""
         return self.typed_port.dtypes
-
-    @property
-    def default_dtype(self) -> DType:
-        return self.dtypes[0]
 
     @cached_property
     def backward_kernels(self) -> tuple["KernelSpec", ...]:

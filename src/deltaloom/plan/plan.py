@@ -30,7 +30,7 @@ class Step:
     layer: int | None = None
     condition: str | None = None
     phase: Phase = "model"
-    # What `bound` gives, kept since a start walks over every port many times.
+    # Bound ports with their buffers' names, kept since a start walks over every port many times.
     reads: Bound = field(init=False, repr=False)
     writes: Bound = field(init=False, repr=False)
     _touches: Bound = field(init=False, repr=False)
@@ -41,9 +41,9 @@ class Step:
         object.__setattr__(self, "writes", [pair for pair in bound if pair[0].access is not _READ])
         object.__setattr__(self, "_touches", bound)
 
-    def bound(self, access: Access = Access.UPDATE) -> Bound:
-        """The bound ports that have any of `access`, each with its buffer's name."""
-        return self.reads if access is _READ else self.writes if access is _WRITE else self._touches
+    def bound(self) -> Bound:
+        """Those that it `reads` or `writes`, in the kernel's order."""
+        return self._touches
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +94,12 @@ class Plan:
     def trained(self) -> list[str]:
         """The weights that have a gradient."""
         return [name for name, b in self.used.items() if b.role is Role.WEIGHT and gradient_of(name) in self.buffers]
+
+    @cached_property
+    def exemplars(self) -> Mapping[Step, Step]:
+        """For each step, the first of the same `form`. What is worked out for that one holds for both."""
+        first: dict[Hashable, Step] = {}
+        return {step: first.setdefault(self.form(step), step) for step in self.steps}
 
     def resized(self, sizes: Sizes) -> Self:
         """The same steps with the sizes of another capacity. No check depends on those, so none is repeated."""

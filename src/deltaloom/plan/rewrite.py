@@ -1,4 +1,4 @@
-"""Replaces groups of steps by others: how a back end fuses."""
+"""Replaces groups of steps by others: how a back end fuses, and how adapters and a loss are added."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

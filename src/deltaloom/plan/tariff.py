@@ -1,6 +1,6 @@
 """The cost of some steps as a function of the batch, derived once so that no step is walked when one runs."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from operator import mul
@@ -16,6 +16,7 @@ Use = Sequence[int]  # Rows, sequences, outputs and attended tokens: the parts o
 
 _AMPLE = 1 << 16  # Rows whose routes meet every expert.
 _ONE, _FAR = (1, 1, 1, 1), (_AMPLE,) * 4
+_ONE_FURTHER = np.add(_FAR, np.eye(4, dtype=int)).tolist()  # In each part of a use.
 
 
 class Tariff:
@@ -23,17 +24,12 @@ class Tariff:
 
     def __init__(self, plan: Plan, steps: Iterable[Step]) -> None:
         self._plan = plan
-        alike = defaultdict(list)
-        for step in steps:
-            alike[plan.form(step)].append(step)
         rates = np.zeros((len(vars(Cost())), len(_FAR)), object)  # Of Python's integers.
-        self._fixed_bytes = [0, 0]
+        self._fixed_bytes = [0, 0]  # As `shared_bytes` gives them.
         self._growing = []  # The experts' products read more of their weights as a batch grows.
-        for step, *others in alike.values():
-            far, count = self._counts(step, _FAR), 1 + len(others)
-            slopes = np.array(
-                [self._counts(step, more) - far for more in np.add(_FAR, np.eye(4, dtype=int)).tolist()]
-            ).T
+        for step, count in Counter(plan.exemplars[step] for step in steps).items():
+            far = self._counts(step, _FAR)
+            slopes = np.array([self._counts(step, use) - far for use in _ONE_FURTHER]).T
             rates += slopes * count
             on_outputs = plan.buffers[step.writes[-1][1]].shape[0].name == OUTPUTS.name
             if (fixed := Cost(*far - slopes @ _FAR).memory_read_bytes) == self._beyond(step, slopes, _ONE):

@@ -1,14 +1,17 @@
 """What the plans for serving and for training have in common, as a report sees them."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from deltaloom.backends.backend import backend
 from deltaloom.backends.footprint import Footprint
 from deltaloom.engine.sizing import Fit
+from deltaloom.machine import free_memory
+from deltaloom.options import EngineOptions
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan
@@ -26,6 +29,23 @@ class Workload(NamedTuple):
     runs: Sequence[Extent]
 
 
+class Host(NamedTuple):
+    """This machine's free memory. A budget of more than that is `for_another_machine`."""
+
+    free_bytes: int
+    for_another_machine: bool
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> Self:
+        free = free_memory()
+        return cls(free, int(options.get("memory") or 0) > free)
+
+    @property
+    def available(self) -> int | None:
+        """What to fit within: this machine's memory, or else the budget alone."""
+        return sys.maxsize if self.for_another_machine else None
+
+
 @dataclass(frozen=True)
 class Blueprint(ABC, Generic[Fitted]):
     """`network` is the model's own plan, before adapters or a backward pass."""
@@ -33,8 +53,7 @@ class Blueprint(ABC, Generic[Fitted]):
     model: str
     fitted: Fitted
     network: Plan
-    free_bytes: int  # On this machine.
-    for_another_machine: bool  # The budget is more than that.
+    host: Host
 
     @property
     @abstractmethod
@@ -77,8 +96,7 @@ class Blueprint(ABC, Generic[Fitted]):
                 "total_bytes": fitted.memory.total_bytes,
                 "gpu_bytes": fitted.memory.gpu_bytes,
                 "limit_bytes": fitted.limit_bytes,
-                "free_bytes": self.free_bytes,
-                "for_another_machine": self.for_another_machine,
+                **self.host._asdict(),
                 **asdict(fitted.memory),
             },
         }

@@ -9,15 +9,18 @@ from deltaloom.plan.buffers import Role
 from deltaloom.plan.inputs import Extent
 from deltaloom.report.blueprint import Blueprint
 from deltaloom.report.limits import Limits
-from deltaloom.report.sections import Section
+from deltaloom.report.sections import Row, Section
 from deltaloom.report.speed import Forecast
 from deltaloom.report.steps import buffer_text
 from deltaloom.report.work import kind_of
 
 WIDTH, WIDE, HEIGHT = 560, 1160, 370
 LEFT, RIGHT, TOP, BOTTOM = 62, 16, 14, 44  # Margins.
+LABEL_WIDTH, LABEL_HEIGHT = 150, 13
 MAPPED_LAYERS = 4  # One period of a hybrid model. The rest repeat it.
 LEAST_SHARE, NAMED_SHARE = 0.002, 0.03  # Of a workload's time, for a kernel to have a dot, and a name beside that.
+
+_UP = HEIGHT - BOTTOM, TOP
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,18 @@ class Chart:
 
     def label(self, x: float, y: float, text: str) -> None:
         """Beside a point, towards the middle, unless another label is in the way."""
-        if all(
-            abs(self.y(y) - self.y(other.y)) > 13 or abs(self.x(x) - self.x(other.x)) > 150 for other in self.labels
-        ):
+        gaps = ((abs(self.x(x) - self.x(other.x)), abs(self.y(y) - self.y(other.y))) for other in self.labels)
+        if all(across > LABEL_WIDTH or up > LABEL_HEIGHT for across, up in gaps):
             self.labels.append(Label(x, y, text, "end" if self.x(x) > 0.8 * self.x.stop else "start"))
+
+
+class _Spot(NamedTuple):
+    """A kernel in a workload, with its share of the wall time, and its operations for each byte."""
+
+    share: float
+    intensity: float
+    row: Row
+    workload: str
 
 
 def bytes_text(nbytes: float) -> str:
@@ -104,16 +115,16 @@ def bytes_text(nbytes: float) -> str:
 def roofline(workloads: Sequence[Section | Forecast], limits: Limits) -> Chart:
     """A dot's area is its kernel's share of the workload's wall time, as in a profile's table."""
     spots = [
-        (row.seconds / each.wall_seconds, row.cost.total_ops / row.cost.total_bytes, row, each.name)
+        _Spot(row.seconds / each.wall_seconds, row.cost.total_ops / row.cost.total_bytes, row, each.name)
         for each in workloads
         for row in each.rows
         if row.op_rate
     ]
-    spots = sorted((spot for spot in spots if spot[0] >= LEAST_SHARE), key=lambda spot: -spot[0])
+    spots = sorted((spot for spot in spots if spot.share >= LEAST_SHARE), key=lambda spot: -spot.share)
     peaks = {"int8": limits.int8_ops, "float": limits.float_ops}
-    across = [spot[1] for spot in spots] + [peak / limits.read_bytes for peak in peaks.values()]
+    across = [spot.intensity for spot in spots] + [peak / limits.read_bytes for peak in peaks.values()]
     left, right = min(across) / 2, max(across) * 2
-    up = [spot[2].op_rate for spot in spots] + [left * limits.read_bytes, *peaks.values()]
+    up = [spot.row.op_rate for spot in spots] + [left * limits.read_bytes, *peaks.values()]
     x = _log_axis("operations for each byte", left, right, 10, lambda value: f"{value:g}", _across(WIDTH))
     y = _log_axis("Gop/s", min(up) / 1.3, max(up) * 2, 10, lambda value: f"{value / 1e9:,g}", _UP)
     chart = Chart(x, y, {each.name: f"series{index}" for index, each in enumerate(workloads)})
@@ -163,11 +174,10 @@ def memory_map(report: Blueprint[Any]) -> Chart:
     for name, place in placements.items():
         if place.first < stages:
             buffer, done = plan.buffers[name], report.work(writers[name], Extent(2, 1, 1, 2, 2, writers[name].phase))
-            kind = "gradient" if buffer.role is Role.GRADIENT else kind_of(done[1]) if done else "copy"
+            kind = "gradient" if buffer.role is Role.GRADIENT else kind_of(done.cost) if done else "copy"
             tooltip = f"{name}\n{buffer_text(plan, buffer)}, {bytes_text(place.nbytes)}"
-            boxes.append(
-                Box(place.first, min(place.last + 1, stages), place.offset, place.offset + place.nbytes, kind, tooltip)
-            )
+            end = min(place.last + 1, stages)
+            boxes.append(Box(place.first, end, place.offset, place.offset + place.nbytes, kind, tooltip))
     top = max(box.high for box in boxes)
     gap = 2 ** math.ceil(math.log2(top / 8))
     shown = {first: f"layer {layer}" for layer, first in starts.items() if first < stages}
@@ -175,9 +185,6 @@ def memory_map(report: Blueprint[Any]) -> Chart:
     x = Axis("stages, in running order", 0, stages, *_across(WIDE), ticks, float)
     y = Axis("", 0, top, *_UP, {at: bytes_text(at) for at in range(0, int(top) + 1, gap)}, float)
     return Chart(x, y, {box.style: box.style for box in boxes}, boxes=boxes)
-
-
-_UP = HEIGHT - BOTTOM, TOP
 
 
 def _across(width: int) -> tuple[int, int]:
@@ -188,9 +195,8 @@ def _log_axis(
     title: str, low: float, high: float, base: int, text: Callable[[float], str], pixels: tuple[int, int]
 ) -> Axis:
     powers = range(math.ceil(math.log(low, base) - 1e-9), math.floor(math.log(high, base) + 1e-9) + 1)
-    return Axis(
-        title, low, high, *pixels, {base**power: text(base**power) for power in powers[:: len(powers) // 11 + 1]}
-    )
+    ticks = {base**power: text(base**power) for power in powers[:: len(powers) // 11 + 1]}  # Eleven at the most.
+    return Axis(title, low, high, *pixels, ticks)
 
 
 def _tokens_text(tokens: float) -> str:

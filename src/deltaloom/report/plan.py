@@ -1,17 +1,15 @@
 """What serving a model would take with some options, from its headers alone."""
 
-import sys
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from deltaloom.engine.sizing import MOST_SLOTS, Fit, fit, full_capacity
 from deltaloom.formats.headers import read_headers
-from deltaloom.machine import free_memory
 from deltaloom.options import EngineOptions, Kv
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import PAGE_TOKENS, Extent
 from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
-from deltaloom.report.blueprint import Blueprint, Curve, Workload, doublings
+from deltaloom.report.blueprint import Blueprint, Curve, Host, Workload, doublings
 
 PREFILL_TOKENS = 512
 DECODE_LENGTH = 32  # Halfway through a short answer.
@@ -87,9 +85,9 @@ class PlanReport(Blueprint[Fit]):
 def report_plan(model: str, options: EngineOptions) -> PlanReport:
     """`model` may also be a bare config. The checked `options` may have a `memory` that only another machine has."""
     name, spec, tensors = read_headers(model, options.get("quant"), options.get("mtp"))
-    free, budget = free_memory(), int(options.get("memory") or 0)
-    fitted = fit(spec, tensors, options, sys.maxsize if budget > free else None)
-    return PlanReport(name, fitted, fitted.base, free, budget > free, options.get("kv") or "f16", spec.max_context)
+    host = Host.of(options)
+    fitted = fit(spec, tensors, options, host.available)
+    return PlanReport(name, fitted, fitted.base, host, options.get("kv") or "f16", spec.max_context)
 
 
 def _chunk(start: int, rows: int, length: int) -> Extent:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from deltaloom.report.limits import Limits
 from deltaloom.report.profile import ProfileReport
 from deltaloom.report.sections import Section
-from deltaloom.report.text import heading, limits_line, table
+from deltaloom.report.text import counted, heading, limits_line, table
 
 
 def profile_text(report: ProfileReport) -> str:
@@ -17,7 +17,7 @@ def profile_text(report: ProfileReport) -> str:
 def summary(part: Section) -> str:
     unit = "row" if part.name == "verify" else "token"  # A draft that is rejected gives no token.
     return (
-        f"{part.tokens:,} {unit}{'s' * (part.tokens != 1)} in {part.steps:,} step{'s' * (part.steps != 1)}, "
+        f"{counted(part.tokens, unit)} in {counted(part.steps, 'step')}, "
         f"{part.wall_seconds * 1e3:,.1f} ms of wall time, {part.rate:,.1f} {unit}s/s"
     )
 

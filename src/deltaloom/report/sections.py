@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltaloom.backends.timeline import CLAIMING, DRIVER, PYTHON, WAITING, Timeline
 from deltaloom.plan.cost import Cost
@@ -36,15 +37,16 @@ class Row:
         return self.byte_rate / limits.read_bytes, self.op_rate / limits.peak(self.kernel.code.int8)
 
     def as_dict(self, limits: Limits) -> dict[str, Any]:
-        rates = {"bytes_per_second": self.byte_rate, "ops_per_second": self.op_rate}
-        shares = dict(zip(("share_of_bandwidth", "share_of_peak"), self.shares(limits), strict=True))
+        memory, arithmetic = self.shares(limits)
         return {
             **self.kernel.as_dict(),
             "calls": self.calls,
             "seconds": self.seconds,
             **asdict(self.cost),
-            **rates,
-            **shares,
+            "bytes_per_second": self.byte_rate,
+            "ops_per_second": self.op_rate,
+            "share_of_bandwidth": memory,
+            "share_of_peak": arithmetic,
         }
 
 
@@ -101,9 +103,9 @@ def section(name: str, timeline: Timeline, runs: range, wall_seconds: float) -> 
     calls = []
     for run in runs:
         extent, steps = timeline.runs[run]
-        for step, share in zip(steps, spent[run].tolist(), strict=False):
+        for step, seconds in zip(steps, spent[run].tolist(), strict=False):
             if done := work(step, extent):
-                calls.append(Row(done[0], 1, done[1], share))
+                calls.append(Row(done.kernel, 1, done.cost, seconds))
     spent[1:, PYTHON] = (bounds[1:, 0] - bounds[:-1, 1]) / 1e9
     totals = spent[runs].sum(axis=0).tolist()
     extents = [extent for run in runs if (extent := timeline.runs[run].extent).phase == "model" and extent.rows]
@@ -119,7 +121,7 @@ def section(name: str, timeline: Timeline, runs: range, wall_seconds: float) -> 
     )
 
 
-def _seconds(timeline: Timeline) -> np.ndarray[Any, np.dtype[np.float64]]:
+def _seconds(timeline: Timeline) -> NDArray[np.float64]:
     """The threads' mean time within each run, by what they did. The overheads, being negative, index from the end."""
     bounds = timeline.bounds()
     spent = np.zeros((len(bounds), max(len(run.steps) for run in timeline.runs) + len(OVERHEADS)))

@@ -1,5 +1,6 @@
 """The steps that a back end runs, with layers that are alike listed once."""
 
+from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,10 +27,9 @@ class Block:
 
     @property
     def title(self) -> str:
-        numbers = ranges_text(self.layers)
-        return f"{self.phase}: " + (
-            f"layer{'s' * (len(self.layers) > 1)} {numbers}" if numbers else "outside the layers"
-        )
+        if not self.layers:
+            return f"{self.phase}: outside the layers"
+        return f"{self.phase}: layer{'s' * (len(self.layers) > 1)} {ranges_text(self.layers)}"
 
 
 def fold(plan: Plan) -> list[Block]:
@@ -39,8 +39,8 @@ def fold(plan: Plan) -> list[Block]:
         if layer is None:
             blocks[index] = Block(phase, [], steps)
         else:
-            (layers := blocks.setdefault(_form(plan, steps), Block(phase, [], steps)).layers).append(layer)
-            layers.sort()
+            block = blocks.setdefault(_form(plan, steps), Block(phase, [], steps))
+            insort(block.layers, layer)  # The backward steps meet the last layer first.
     return list(blocks.values())
 
 
@@ -48,7 +48,7 @@ def kernels_of(report: Blueprint[Any], step: Step) -> dict[str, Kernel]:
     """What runs the step in each workload. A product of few rows and one of many have different code."""
     runs = {name: workload.runs for name, workload in report.workloads.items()} | {"draft": [_GUESS]}
     done = ((name, report.work(step, run)) for name in runs for run in runs[name] if run.phase == step.phase)
-    return {name: work[0] for name, work in done if work}
+    return {name: work.kernel for name, work in done if work}
 
 
 def kernel_table(report: Blueprint[Any]) -> list[Sequence[str]]:
@@ -56,9 +56,9 @@ def kernel_table(report: Blueprint[Any]) -> list[Sequence[str]]:
     uses: dict[tuple[str, str, str, str], dict[str, None]] = {}
     for step in (step for block in fold(report.fused) for step in block.steps):
         for workload, kernel in kernels_of(report, step).items():
-            use = workload if workload != "train" else "backward" if "backward" in step.phase else "forward"
+            direction = "backward" if "backward" in step.phase else "forward"
             key = kernel.name, kernel.dtype, kernel.code.name, " ".join(kernel.code.sources)
-            uses.setdefault(key, {})[use] = None
+            uses.setdefault(key, {})[direction if workload == "train" else workload] = None
     rows = [(name, dtype, ", ".join(used), code, source) for (name, dtype, code, source), used in sorted(uses.items())]
     return [("kernel", "weights", "in", "code", "source"), *rows]
 
@@ -97,7 +97,7 @@ def steps_as_dicts(report: Blueprint[Any]) -> list[dict[str, Any]]:
             "code": {workload: kernel.code._asdict() for workload, kernel in kernels_of(report, step).items()},
         }
 
-    return [{"phase": b.phase, "layers": b.layers, "steps": list(map(listed, b.steps))} for b in fold(plan)]
+    return [{"phase": each.phase, "layers": each.layers, "steps": list(map(listed, each.steps))} for each in fold(plan)]
 
 
 def _form(plan: Plan, steps: Sequence[Step]) -> object:

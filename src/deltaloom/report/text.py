@@ -28,15 +28,16 @@ def plan_text(report: Blueprint[Any], limits: Limits | None = None) -> str:
         tables.append(_stashes(fitted.plan))
     blocks = [
         heading(report.model, f"device: {fitted.device}", fitted.threads),
-        *("\n".join(f"{a:<20}{b:>16}  {c}".rstrip() for a, b, c in rows) for rows in tables),
+        *map(_aligned, tables),
         table(count_cells(report)),
         table(kernel_table(report), left=4),
     ]
     if limits:
         rates = [(each.name, f"{each.rate:,.1f}", "tokens/s expected") for each in forecasts(report, limits)]
         blocks.append(f"{limits_line(limits)}\n{table(rates)}")
-    if report.for_another_machine:
-        blocks.append(f"This is for a larger machine: this one has {size_text(report.free_bytes, up=False)} free.")
+    if report.host.for_another_machine:
+        free = size_text(report.host.free_bytes, up=False)
+        blocks.append(f"This is for a larger machine: this one has {free} free.")
     return "\n\n".join(blocks)
 
 
@@ -59,10 +60,14 @@ def block_lines(report: Blueprint[Any], block: Block) -> Iterator[str]:
 
 def count_cells(report: Blueprint[Any]) -> Cells:
     counts = {name: asdict(cost) for name, cost in report.counts.items()}
-    heads = (f"{name}, {(tokens := report.workloads[name].tokens):,} token{'s' * (tokens > 1)}" for name in counts)
+    heads = (f"{name}, {counted(report.workloads[name].tokens, 'token')}" for name in counts)
     kinds = next(iter(counts.values()))
     rows = [(kind.replace("_", " "), *(f"{cost[kind]:,}" for cost in counts.values()), "") for kind in kinds]
     return [("at an empty context", *heads, ""), *rows]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def heading(model: str, hardware: str, threads: int) -> str:
@@ -83,6 +88,11 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     aligns = [str.ljust] * left + [str.rjust] * (len(widths) - left - 1) + [str.ljust]
     padded = ((align(cell, width) for align, cell, width in zip(aligns, row, widths, strict=True)) for row in rows)
     return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def _aligned(rows: Cells) -> str:
+    """At fixed widths, so that several tables line up."""
+    return "\n".join(f"{name:<20}{size:>16}  {remark}".rstrip() for name, size, remark in rows)
 
 
 def _memory(memory: MemoryPlan) -> Cells:

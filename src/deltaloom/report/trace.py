@@ -51,7 +51,7 @@ def _slices(section: Section) -> Iterator[tuple[int, str, int, int, Event]]:
         if run != section.runs[0]:
             yield 1, OVERHEADS[PYTHON], bounds[run - 1][1], start, {}
         yield 1, section.name if extent.phase == "model" else extent.phase, start, end, extent.sizes()
-        labels = [done[0].label if (done := work(step, extent)) else step.kernel.name for step in steps]
+        labels = [done.kernel.label if (done := work(step, extent)) else step.kernel.name for step in steps]
         for tid, (_, times, doing) in enumerate(timeline.tracks, 2):
             first, last = max(times.searchsorted(start, "right") - 1, 0), times.searchsorted(end)
             edges = np.clip(times[first : last + 1], start, end).tolist()

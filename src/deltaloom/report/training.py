@@ -1,6 +1,5 @@
 """What training a model would take, for one pass over one sample with loss on every token."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,16 +9,15 @@ from deltaloom.formats.adapter import projections
 from deltaloom.formats.headers import read_headers
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
-from deltaloom.machine import free_memory
 from deltaloom.models.decoder import build_plan
 from deltaloom.options import EngineOptions
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Capacity
 from deltaloom.plan.training import LoraShape
-from deltaloom.report.blueprint import Blueprint, Curve, Workload, doublings
-from deltaloom.train.sizing import TrainingFit, fit_training
+from deltaloom.report.blueprint import Blueprint, Curve, Host, Workload, doublings
+from deltaloom.train.settings import LORA_SCALE, check_context
+from deltaloom.train.sizing import PASS_ROWS, TrainingFit, fit_training
 
-PASS_TOKENS = 512
 _USED_OPTIONS = "device", "threads", "memory", "quant", "context"
 
 
@@ -78,11 +76,9 @@ def fitted_report(
 ) -> TrainingReport:
     if unused := [option for option in options if option not in _USED_OPTIONS]:
         raise OptionError(f"--{unused[0].replace('_', '-')} has no part in training, so it cannot go with --train")
-    if (tokens := options.get("context") or min(PASS_TOKENS, spec.max_context)) > spec.max_context:
-        raise OptionError(f"a context of {tokens} is more than the model's maximum of {spec.max_context}")
-    free, budget = free_memory(), int(options.get("memory") or 0)
-    loras = dict.fromkeys(projections(spec, tensors), LoraShape(rank, 2.0)) if rank else None
-    available = sys.maxsize if budget > free else None
-    fitted = fit_training(spec, tensors, options, rows=tokens, loras=loras, available=available)
+    tokens, host = options.get("context") or min(PASS_ROWS, spec.max_context), Host.of(options)
+    check_context(tokens, spec)
+    loras = dict.fromkeys(projections(spec, tensors), LoraShape(rank, LORA_SCALE)) if rank else None
+    fitted = fit_training(spec, tensors, options, rows=tokens, loras=loras, available=host.available)
     network = build_plan(spec, tensors, Capacity(context=tokens, slots=1, pages=1, rows=tokens))
-    return TrainingReport(name, fitted, network, free, budget > free, rank)
+    return TrainingReport(name, fitted, network, host, rank)

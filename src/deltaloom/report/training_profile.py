@@ -23,7 +23,7 @@ def profile_training(model: str, options: EngineOptions, rank: int | None, progr
     """Times the second of two passes, since the first touches the memory. The optimiser is left out."""
     source = open_checkpoint(model, quant=options.get("quant"))
     report = fitted_report(source.name, source.spec, source.tensors, options, rank)
-    if report.for_another_machine:
+    if report.host.for_another_machine:
         raise OptionError("--memory is more than this machine has free")
     fitted = report.fitted
     adapter = initial_adapter(source, new_settings({"rank": rank}, source.spec)) if rank else None

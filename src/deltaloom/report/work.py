@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from deltaloom.backends.footprint import Code, Footprint
 from deltaloom.plan.cost import Cost
@@ -37,12 +38,15 @@ class Kernel:
         }
 
 
+class Done(NamedTuple):
+    kernel: Kernel
+    cost: Cost
+
+
 def kind_of(cost: Cost) -> str:
     """The kind that most of the operations are."""
-    kinds = {
-        name.removesuffix("_ops"): count for name, count in asdict(cost).items() if name.endswith("_ops") and count
-    }
-    return max(kinds, key=kinds.__getitem__, default="copy")
+    counts = {name: count for name, count in asdict(cost).items() if name.endswith("_ops") and count}
+    return max(counts, key=counts.__getitem__, default="copy").removesuffix("_ops")
 
 
 class Work:
@@ -50,17 +54,13 @@ class Work:
 
     def __init__(self, footprint: Footprint, plan: Plan) -> None:
         self._footprint, self._plan = footprint, plan
-        self._first: dict[object, Step] = {}
-        self._model, self._describe = cache(self._find_model), cache(self._work_out)
+        self._describe = cache(self._work_out)
 
-    def __call__(self, step: Step, extent: Extent) -> tuple[Kernel, Cost] | None:
+    def __call__(self, step: Step, extent: Extent) -> Done | None:
         """None if the step has nothing to do."""
-        return self._describe(self._model(step), extent)
+        return self._describe(self._plan.exemplars[step], extent)
 
-    def _find_model(self, step: Step) -> Step:
-        return self._first.setdefault(self._plan.form(step), step)
-
-    def _work_out(self, step: Step, extent: Extent) -> tuple[Kernel, Cost] | None:
+    def _work_out(self, step: Step, extent: Extent) -> Done | None:
         plan = self._plan
         if not (code := self._footprint.code(plan, step, extent)):
             return None
@@ -71,4 +71,4 @@ class Work:
         # The rows of a sequence share one reading of its keys and values. The rest come from a cache.
         once = self._footprint.cost(plan, step, replace(extent, attended=extent.longest * extent.sequences))
         cost = replace(self._footprint.cost(plan, step, extent), memory_read_bytes=once.memory_read_bytes)
-        return Kernel(step.phase, step.kernel.name, code, dtype, shape), cost
+        return Done(Kernel(step.phase, step.kernel.name, code, dtype, shape), cost)

@@ -1,6 +1,10 @@
+from functools import partial
+from random import Random
+
+import psutil
 import pytest
 
-from deltaloom.bench import bandwidth
+from deltaloom.bench import bandwidth, rig
 from deltaloom.bench.workloads import batching, drafting, reuse, serving, single, startup
 
 SMALL = {
@@ -15,6 +19,14 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def small_workloads(monkeypatch):
     monkeypatch.setattr(bandwidth, "THREAD_BYTES", 1 << 16)
+    monkeypatch.setattr(rig, "Random", partial(Random, 0))
     for module in single, batching, reuse, drafting, serving, startup:
         for name in SMALL.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, SMALL[name])
+
+
+@pytest.fixture(autouse=True)
+def no_child_survives():
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before

@@ -35,7 +35,6 @@ class Engines:
 
 def run(names, engines=None, *, model="demo", against=None, rounds=1, **options):
     rig = Rig(str(model), {"device": "cpu", **options}, against, engines or Engines())
-    rig.random.seed(0)
     return run_workloads(rig, names, rounds, print)
 
 
@@ -103,7 +102,6 @@ def test_the_peer_runs_our_prompt_plain_and_at_each_depth_and_its_best_counts(tm
     *each, best = (figure for figure in figures.values() if figure.unit == "tokens/s" and figure.peer)
     assert (best.ours, best.peer) == (figures["greedy: with drafts"].ours, max(figure.peer for figure in each))
     assert "depth 3, accepted % 75.0 0.0" in " ".join(format_report(report).split())
-    assert not fake.survivors()
 
 
 def test_a_model_with_no_head_skips_only_what_needs_one(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from deltaloom.bench.peer import Turn
+from deltaloom.bench.client import Turn
 from deltaloom.bench.rig import Rig
 from deltaloom.bench.runner import run_workloads
 from deltaloom.bench.workloads.reuse import Script

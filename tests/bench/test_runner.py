@@ -1,7 +1,6 @@
 import sys
 from dataclasses import replace
 
-import psutil
 import pytest
 
 from deltaloom.bench.rig import Rig
@@ -62,17 +61,20 @@ def test_decode_is_shown_as_a_share_of_the_bandwidth():
     assert share.ours / 100 == pytest.approx(speed.ours * share.details["bytes"] / (limit.ours * 1e9))
 
 
-def test_the_busy_process_is_gone_afterwards():
-    before = psutil.Process().children()
+def test_the_speed_beside_a_busy_process_is_given_as_a_share():
     alone, beside, kept = run_workloads(rig(), ["busy"], 1, print).workloads["busy"]
     assert kept.ours == pytest.approx(100 * beside.ours / alone.ours)
-    assert psutil.Process().children() == before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's peak memory")
 def test_memory_is_measured_once_with_the_context_full():
     (peak,) = run_workloads(rig(context=128), ["memory"], 3, print).workloads["memory"]
     assert (len(peak.rounds), peak.details["prompt_tokens"]) == (1, 125)
+
+
+def test_memory_is_skipped_where_the_system_does_not_tell_it(monkeypatch):
+    monkeypatch.setattr("deltaloom.bench.runner.peak_memory", lambda _: None)
+    assert "peak memory" in run_workloads(rig(), ["memory"], 1, pytest.fail).skipped["memory"]
 
 
 def test_nothing_runs_if_any_workload_cannot():

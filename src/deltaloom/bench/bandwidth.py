@@ -52,7 +52,8 @@ def _two_streams(part: NDArray[np.float32]) -> None:
 
 def read_bandwidth(threads: int, passes: int = PASSES) -> float:
     """Bytes a second in the best of several passes, since a limit that is set too low would flatter us."""
-    words = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads // (8 * ROW) * 2 * ROW
+    thread_bytes = min(THREAD_BYTES * threads, MOST_BYTES, free_memory() // 2) // threads
+    words = thread_bytes // 4 // (2 * ROW) * (2 * ROW)  # Whole rows for each of two streams.
     with ThreadPoolExecutor(threads) as pool:
         # NumPy asks for huge pages for large arrays, and releases the GIL while it reads them.
         parts = list(pool.map(lambda _: np.ones(words, np.float32), range(threads)))

@@ -3,9 +3,12 @@
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
+from typing import TypeVar
 
 RATE = "tokens/s"
 RATIO = "x"
+
+Way = TypeVar("Way")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,18 @@ class Reading:
 
 
 Rounds = Generator[list[Reading], None, None]
+
+
+def in_turn(turn: int, *ways: Way) -> tuple[Way, ...]:
+    """Which goes first alternates, so that the machine's drift favours neither."""
+    return ways[::-1] if turn % 2 else ways
+
+
+def speed_kept(name: str, rates: Mapping[str, float]) -> list[Reading]:
+    """The rates of two named ways to do something, and the second's over the first's."""
+    plain, other = rates.values()
+    readings = [Reading(f"{name}: {way}", RATE, rate) for way, rate in rates.items()]
+    return [*readings, Reading(f"{name}: speed kept", RATIO, other / plain)]
 
 
 @dataclass(frozen=True)

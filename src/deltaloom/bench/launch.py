@@ -9,6 +9,20 @@ from time import perf_counter
 from deltaloom.bench.processes import spawn
 from deltaloom.options import EngineOptions
 
+DELTALOOM = sys.executable, "-m", "deltaloom"
+
+# The same program, which stays when it has ended well: its peak memory can be read only while it lives.
+_LINGERING = """
+import sys
+from deltaloom.cli.main import main
+try:
+    main()
+except SystemExit as end:
+    if end.code:
+        raise
+sys.stdin.read()
+"""
+
 
 @dataclass(frozen=True)
 class Question:
@@ -28,26 +42,20 @@ class Launch:
 
 
 def as_flags(options: EngineOptions) -> list[str]:
-    given = {
-        name: value if isinstance(value, list) else [value] for name, value in options.items() if value is not None
-    }
-    return [f"--{name.replace('_', '-')}={value}" for name, values in given.items() for value in values]
+    lists = {name: value if isinstance(value, list) else [value] for name, value in options.items()}
+    return [f"--{name.replace('_', '-')}={value}" for name in lists for value in lists[name] if value is not None]
 
 
-def run_command(model: Path, options: EngineOptions, question: Question, new_tokens: int, *flags: str) -> list[object]:
-    """`deltaloom run`, as a user would start it, for exactly that many greedy tokens."""
-    answer = [
-        "--no-think" if question.chat else "--raw",
-        f"--max-tokens={new_tokens}",
-        "--temperature=0",
-        "--ignore-eos",
-    ]
-    return [sys.executable, "-m", "deltaloom", "run", *as_flags(options), *answer, *flags, "--", model, question.text]
+def run_arguments(model: Path, options: EngineOptions, question: Question, new_tokens: int) -> list[object]:
+    """What follows `deltaloom run`, for exactly that many greedy tokens."""
+    answer = f"--max-tokens={new_tokens}", "--temperature=0", "--ignore-eos"
+    return [*as_flags(options), "--no-think" if question.chat else "--raw", *answer, "--", model, question.text]
 
 
 def launch_run(model: Path, options: EngineOptions, question: Question) -> Launch:
+    command = [sys.executable, "-c", _LINGERING, "run", "--json", *run_arguments(model, options, question, 1)]
     start = perf_counter()
-    with spawn("deltaloom run", run_command(model, options, question, 1, "--json")) as run:
+    with spawn("deltaloom run", command, tethered=True) as run:
         line = run.output.readline()
         seconds, peak_bytes = perf_counter() - start, run.peak_memory()
         if not line:

@@ -2,96 +2,18 @@
 
 import json
 import shutil
-import socket
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from dataclasses import dataclass
-from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
-from time import perf_counter, sleep
+from time import perf_counter
 from typing import Any
 
+from deltaloom.bench.client import HOST, NO_THINKING, Server, free_port
 from deltaloom.bench.launch import Launch, Question
-from deltaloom.bench.processes import Child, spawn
-from deltaloom.chat.messages import Message
+from deltaloom.bench.processes import spawn
 from deltaloom.errors import OptionError
 from deltaloom.options import Kv
-
-HOST = "127.0.0.1"
-POLL_SECONDS = 0.005  # Finer polling would take more time from the loading server than it saves.
-READY_SECONDS = 600
-
-_GREEDY = {"temperature": 0, "ignore_eos": True}
-_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-@dataclass(frozen=True)
-class Turn:
-    """A reply to put back into the history, and the prompt tokens that were computed for it."""
-
-    message: Message
-    computed_tokens: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    """How many tokens were generated and drafted, and how many of the drafts were accepted."""
-
-    tokens: int
-    drafted: int
-    accepted: int
-
-
-@dataclass(frozen=True)
-class Server:
-    child: Child
-    port: int
-
-    def post(self, path: str, body: dict[str, Any]) -> Any:
-        try:
-            status, answer = self._request("POST", path, json.dumps(body), timeout=None)
-            if status == HTTPStatus.OK:
-                return json.loads(answer)
-        except (OSError, HTTPException, ValueError) as error:
-            raise self.child.failure(f"gave no answer to {path}: {error}") from None
-        raise self.child.failure(f"answered {path} with status {status}: {answer[:200]}")
-
-    def complete(self, prompt: list[int], new_tokens: int, **sampling: float) -> Completion:
-        """Greedy, unless `sampling` says otherwise."""
-        answer = self.post("/completion", {"prompt": prompt, "n_predict": new_tokens, **_GREEDY, **sampling})
-        timings = answer["timings"]
-        return Completion(answer["tokens_predicted"], timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
-
-    def chat(self, messages: list[Message], new_tokens: int) -> Turn:
-        body = {"messages": messages, "max_tokens": new_tokens, **_GREEDY, **_NO_THINKING}
-        answer = self.post("/v1/chat/completions", body)
-        return Turn(answer["choices"][0]["message"], answer["timings"]["prompt_n"])
-
-    def get(self, path: str) -> str:
-        status, answer = self._request("GET", path, None, timeout=None)
-        if status != HTTPStatus.OK:
-            raise self.child.failure(f"answered {path} with status {status}: {answer[:200]}")
-        return answer
-
-    def wait_until_ready(self) -> None:
-        deadline = perf_counter() + READY_SECONDS
-        while self.child.process.poll() is None and perf_counter() < deadline:
-            with suppress(OSError, HTTPException):
-                if self._request("GET", "/health", None, timeout=READY_SECONDS)[0] == HTTPStatus.OK:
-                    return
-            sleep(POLL_SECONDS)
-        raise self.child.failure("did not get ready")
-
-    def _request(self, method: str, path: str, body: str | None, timeout: float | None) -> tuple[int, str]:
-        with closing(HTTPConnection(HOST, self.port, timeout)) as connection:
-            connection.request(method, path, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            return response.status, response.read().decode(errors="replace")
-
-
-Serving = AbstractContextManager[Server]  # A server that is yet to start.
 
 
 class Peer:
@@ -107,11 +29,8 @@ class Peer:
         with spawn("llama-server", [self._server, "--version"], piped=False) as child:
             if child.process.wait():
                 raise child.failure("does not run")
-            child.log.seek(0)
-            lines = child.log.read().decode(errors="replace").splitlines()
-        self.build = ", ".join(
-            line.removeprefix("version: ") for line in lines if line.startswith(("version", "built"))
-        )
+            facts = [line for line in child.log_lines() if line.startswith(("version", "built"))]
+        self.build = ", ".join(line.removeprefix("version: ") for line in facts)
 
     def rates(self, prompt: int, answer: int, repeats: int = 1) -> list[float]:
         """Median tokens a second in a prompt, and in an answer from an empty context. A length of 0 is left out.
@@ -147,7 +66,7 @@ class Peer:
         body: dict[str, Any] = {"max_tokens": 1, "temperature": 0}
         if question.chat:
             body["messages"] = [{"role": "user", "content": question.text}]
-            body |= _NO_THINKING
+            body |= NO_THINKING
         else:
             body["prompt"] = question.text
         start = perf_counter()
@@ -169,8 +88,3 @@ def _find(folder: Path, name: str) -> str:
     if not (program := shutil.which(name, path=folder.absolute())):
         raise OptionError(f"there is no program {name} in {folder}; give --against the bin folder of a llama.cpp build")
     return program
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return int(listener.getsockname()[1])

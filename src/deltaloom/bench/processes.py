@@ -14,12 +14,13 @@ from deltaloom.machine import peak_memory
 
 LOG_LINES = 5  # Of a child that failed, in the message.
 
-# It watches its parent, so that not even a `kill -9` of the benchmark leaves a core burning.
+# It ends with its stdin, so that not even a `kill -9` of the benchmark leaves a core burning.
 _SPIN = """
-import os
-parent = os.getppid()
+import sys, threading
+tether = threading.Thread(target=sys.stdin.read, daemon=True)
+tether.start()
 print(flush=True)
-while os.getppid() == parent:
+while tether.is_alive():
     sum(range(1_000_000))
 """
 
@@ -39,13 +40,15 @@ class Child:
         assert self.process.stdout
         return self.process.stdout
 
+    def log_lines(self) -> list[str]:
+        self.log.seek(0)
+        return self.log.read().decode(errors="replace").strip().splitlines()
+
     def failure(self, what: str) -> ChildError:
         """The error for a child that `what`, with the end of its log."""
         status = self.process.poll()
-        self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").strip().splitlines()[-LOG_LINES:]
         exited = "" if status is None else f" (exit status {status})"
-        return ChildError("\n  ".join([f"{self.name} {what}{exited}", *lines]))
+        return ChildError("\n  ".join([f"{self.name} {what}{exited}", *self.log_lines()[-LOG_LINES:]]))
 
     def finish(self) -> bytes:
         """All that it prints, once it has ended well."""
@@ -60,15 +63,21 @@ class Child:
 
 @contextmanager
 def spawn(
-    name: str, command: Sequence[object], *, piped: bool = True, environment: Mapping[str, str] | None = None
+    name: str,
+    command: Sequence[object],
+    *,
+    piped: bool = True,
+    tethered: bool = False,
+    environment: Mapping[str, str] | None = None,
 ) -> Iterator[Child]:
-    """Starts a command, and kills it on leaving. Its stderr goes to the log, as does its stdout unless `piped`."""
+    """Starts a command, and kills it on leaving. Its stderr goes to the log, as does its stdout unless `piped`.
+
+    Its stdin is empty. If it is `tethered`, reading that waits for as long as this process lives.
+    """
     with TemporaryFile("a+b") as log:
+        stdin, stdout = subprocess.PIPE if tethered else subprocess.DEVNULL, subprocess.PIPE if piped else log
         try:
-            stdout = subprocess.PIPE if piped else log
-            process = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=stdout, stderr=log, env=environment
-            )
+            process = subprocess.Popen(list(map(str, command)), stdin=stdin, stdout=stdout, stderr=log, env=environment)
         except OSError as error:
             raise ChildError(f"cannot start {name}: {error.strerror or error}") from None
         with process:
@@ -89,7 +98,7 @@ def seconds_to_exit(name: str, command: Sequence[object]) -> float:
 @contextmanager
 def busy_process() -> Iterator[None]:
     """Keeps one core's worth of other work running."""
-    with spawn("the busy process", [sys.executable, "-c", _SPIN]) as child:
+    with spawn("the busy process", [sys.executable, "-c", _SPIN], tethered=True) as child:
         if not child.output.readline():
             raise child.failure("did not start")
         yield

@@ -1,15 +1,16 @@
 """What every workload runs on: one model, one set of options, and perhaps the peer."""
 
-import random
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from random import Random
 
-from deltaloom.bench.peer import Peer, Serving
+from deltaloom.bench.client import Serving
+from deltaloom.bench.peer import Peer
 from deltaloom.bench.served import serve
 from deltaloom.errors import OptionError
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.locate import locate
+from deltaloom.formats.locate import expanded, locate
 from deltaloom.formats.tokenizer import Tokenizer
 from deltaloom.llm import LLM
 from deltaloom.machine import usable_cores
@@ -45,10 +46,10 @@ class Rig:
         self.threads = options.get("threads") or usable_cores()
         self.slots = options.get("slots")
         self.kv = options.get("kv") or "f16"
-        self.cache_dir = Path(folder) if (folder := options.get("cache_dir")) else None
+        self.cache_dir = expanded(folder) if (folder := options.get("cache_dir")) else None
         self.has_template = bool(options.get("chat_template") or self.checkpoint.chat_template)
         self.peer = Peer(against, self.path, self.threads, self.kv, self.checkpoint.sidecar) if against else None
-        self.random = random.Random()
+        self.random = Random()
         self._given = options.copy()
         self._given.pop("cache_dir", None)  # Only the workload that is about the disk may read or fill it.
         self._draft, self.drafter = self._given.pop("draft", None), self._given.pop("drafter", None)
@@ -81,9 +82,9 @@ class Rig:
         token_ids = self.tokenizer.encode(" ".join(self.random.choices(WORDS, k=tokens)))
         return self.tokenizer.decode(token_ids[:tokens])
 
-    def _drafts(self, drafter: Drafter | None) -> EngineOptions:
-        return {"draft": self._draft, "drafter": drafter} if drafter else {}
-
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.load_tokenizer()
+
+    def _drafts(self, drafter: Drafter | None) -> EngineOptions:
+        return {"draft": self._draft, "drafter": drafter} if drafter else {}

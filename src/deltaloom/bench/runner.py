@@ -1,5 +1,6 @@
 """Runs workloads for their rounds, and gathers the report."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from deltaloom.bench.figures import Figure, summarize
 from deltaloom.bench.rig import Rig
 from deltaloom.bench.workloads import Workload, find_workload
 from deltaloom.errors import OptionError
-from deltaloom.machine import processor_name
+from deltaloom.machine import peak_memory, processor_name
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,11 @@ class Report:
 
 
 def run_workloads(rig: Rig, names: Sequence[str], rounds: int, tell: Callable[[str], object]) -> Report:
-    """`tell` gets a line before each round. No workload starts unless all of them can run, or lack only a head."""
+    """`tell` gets a line before each round. No workload starts unless all of them can run, or are to be skipped."""
     chosen = {name: find_workload(name) for name in names}
     for name, workload in chosen.items():
         _check(rig, name, workload)
-    headless = [name for name in names if rig.drafter in chosen[name].mtp_with and not rig.checkpoint.spec.mtp]
-    skipped = dict.fromkeys(headless, f"{rig.name} has no MTP head")
+    skipped = {name: reason for name, workload in chosen.items() if (reason := _reason_to_skip(rig, workload))}
     figures = {name: _run(rig, name, chosen[name], rounds, tell) for name in chosen if name not in skipped}
     peer_build = rig.peer.build if rig.peer else None
     return Report(rig.name, version("deltaloom"), _cpu_name(), rig.threads, peer_build, figures, skipped)
@@ -49,8 +49,16 @@ def _check(rig: Rig, name: str, workload: Workload) -> None:
         raise OptionError(f"{name} needs a chat template, and {rig.name} has none; choose another --workload")
 
 
+def _reason_to_skip(rig: Rig, workload: Workload) -> str | None:
+    if rig.drafter in workload.mtp_with and not rig.checkpoint.spec.mtp:
+        return f"{rig.name} has no MTP head"
+    if workload.memory and not peak_memory(os.getpid()):
+        return "this system does not tell a process's peak memory"
+    return None
+
+
 def _run(rig: Rig, name: str, workload: Workload, rounds: int, tell: Callable[[str], object]) -> list[Figure]:
-    count = 1 if workload.steady else rounds
+    count = 1 if workload.memory else rounds
     readings = []
     with closing(workload.rounds(rig)) as each_round:
         for number in range(1, count + 1):

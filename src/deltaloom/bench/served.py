@@ -3,14 +3,13 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from deltaloom.bench.launch import as_flags
-from deltaloom.bench.peer import HOST, Completion, Server, free_port
+from deltaloom.bench.client import GREEDY, HOST, JSON_HEADERS, Completion, Server, free_port
+from deltaloom.bench.launch import DELTALOOM, as_flags
 from deltaloom.bench.processes import spawn
 from deltaloom.options import EngineOptions
 
@@ -18,11 +17,11 @@ from deltaloom.options import EngineOptions
 class OurServer(Server):
     def complete(self, prompt: list[int], new_tokens: int, **sampling: float) -> Completion:
         """Streamed, which costs the server most, and each event is read as a client would."""
-        body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+        body = {"prompt": prompt, "max_tokens": new_tokens, "stream": True, **GREEDY}
         try:
             with closing(HTTPConnection(HOST, self.port)) as connection:
                 data = json.dumps(body | sampling | {"stream_options": {"include_usage": True}})
-                connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
+                connection.request("POST", "/v1/completions", data, JSON_HEADERS)
                 *_, last = (json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {"))
             usage, details = last["usage"], last["usage"]["completion_tokens_details"]
         except (OSError, HTTPException, ValueError, KeyError) as error:
@@ -36,7 +35,7 @@ class OurServer(Server):
 @contextmanager
 def serve(model: Path | str, options: EngineOptions) -> Iterator[OurServer]:
     port = free_port()
-    command = [sys.executable, "-m", "deltaloom", "serve", *as_flags(options), f"--port={port}", "--", model]
+    command = [*DELTALOOM, "serve", *as_flags(options), f"--port={port}", "--", model]
     keyless = {name: value for name, value in os.environ.items() if name != "DELTALOOM_API_KEY"}
     with spawn("deltaloom serve", command, piped=False, environment=keyless) as child:
         server = OurServer(child, port)

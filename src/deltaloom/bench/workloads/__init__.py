@@ -19,7 +19,7 @@ from deltaloom.options import Drafter
 
 @dataclass(frozen=True)
 class Workload:
-    """`context` and `slots` are the least that it needs. One that is `steady` never varies, so it gets one round.
+    """`context` and `slots` are the least that it needs. One that measures `memory` needs only one round.
 
     `mtp_with` holds the values of the user's `drafter`, None among them, with which it needs the model's MTP head.
     One that is `sized` takes a number after the rig: its prompt's tokens, or its streams.
@@ -28,7 +28,7 @@ class Workload:
     rounds: Callable[..., Rounds]
     context: int
     slots: int = 1
-    steady: bool = False
+    memory: bool = False
     chat: bool = False
     mtp_with: tuple[Drafter | None, ...] = ()
     sized: Literal["tokens", "streams"] | None = None
@@ -38,10 +38,10 @@ WORKLOADS = {
     "prefill": Workload(single.prefill, single.PROMPT + 1, sized="tokens"),
     "decode": Workload(single.decode, 1 + single.ANSWER),
     "single": Workload(single.both, single.PROMPT + 1, sized="tokens"),
-    "run": Workload(startup.run, 128),
-    "start": Workload(startup.start, 128),
+    "run": Workload(startup.run, startup.LEAST_CONTEXT),
+    "start": Workload(startup.start, startup.LEAST_CONTEXT),
     "long": Workload(single.long, single.LONG_CONTEXT, sized="tokens"),
-    "memory": Workload(startup.memory, 128, steady=True),
+    "memory": Workload(startup.memory, startup.LEAST_CONTEXT, memory=True),
     "busy": Workload(single.busy, 1 + single.ANSWER),
     "streams": Workload(batching.streams, batching.STREAM_CONTEXT, batching.STREAMS),
     "pause": Workload(batching.pause, single.LONG_CONTEXT, slots=2),

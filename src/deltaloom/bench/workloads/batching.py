@@ -13,8 +13,8 @@ from time import perf_counter
 from typing import Any
 
 from deltaloom.backends.cpu.team import Team
+from deltaloom.bench.client import Serving
 from deltaloom.bench.figures import RATE, Reading, Rounds
-from deltaloom.bench.peer import Serving
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.workloads.single import ANSWER, LONG_CONTEXT, LONG_PROMPT, warm_up
 from deltaloom.llm import LLM
@@ -62,12 +62,10 @@ def pause(rig: Rig) -> Rounds:
                     if arrival.done():
                         break
                 arrival.result()
-            step, longest = mean(_gaps(alone)), max(_gaps(beside))
+            step, longest = 1000 * mean(_gaps(alone)), 1000 * max(_gaps(beside))
             yield [
-                Reading("a plain decode step", "ms", 1000 * step, lower_is_better=True),
-                Reading(
-                    f"longest pause while {LONG_PROMPT:,} tokens arrive", "ms", 1000 * longest, lower_is_better=True
-                ),
+                Reading("a plain decode step", "ms", step, lower_is_better=True),
+                Reading(f"longest pause while {LONG_PROMPT:,} tokens arrive", "ms", longest, lower_is_better=True),
                 Reading("that pause in plain steps", "steps", longest / step, lower_is_better=True),
                 Reading("their prefill meanwhile", RATE, LONG_PROMPT / (beside[-1] - beside[0])),
             ]

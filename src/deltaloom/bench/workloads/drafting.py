@@ -9,9 +9,10 @@ from functools import partial
 from itertools import count, zip_longest
 from time import perf_counter
 
-from deltaloom.bench.figures import RATE, RATIO, Reading, Rounds
+from deltaloom.bench.client import Completion, Serving
+from deltaloom.bench.figures import RATE, RATIO, Reading, Rounds, in_turn, speed_kept
 from deltaloom.bench.passages import PASSAGES, Passage
-from deltaloom.bench.peer import Completion, Peer, Serving
+from deltaloom.bench.peer import Peer
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.workloads.batching import STREAM_ANSWER, STREAM_CONTEXT, STREAMS
 from deltaloom.bench.workloads.single import PROMPT
@@ -55,9 +56,9 @@ class Pair:
     drafting: LLM
 
     def race(self, job: Job, turn: int) -> tuple[Run, Run]:
-        """The plain run and the drafting one. Which goes first alternates with `turn`."""
-        order = -1 if turn % 2 else 1
-        plain, drafted = [_timed(job, llm) for llm in (self.plain, self.drafting)[::order]][::order]
+        """The plain run and the drafting one."""
+        runs = {llm: _timed(job, llm) for llm in in_turn(turn, self.plain, self.drafting)}
+        plain, drafted = runs[self.plain], runs[self.drafting]
         for expected, reply in zip(plain.replies, drafted.replies, strict=True):
             if reply.token_ids != expected.token_ids:
                 pairs = enumerate(zip_longest(expected.token_ids, reply.token_ids))
@@ -99,7 +100,8 @@ def editing(rig: Rig) -> Rounds:
             for kind, passages in PASSAGES.items():
                 passage = passages[turn % len(passages)]
                 plain, drafted = pair.race(edit(passage), turn)
-                likeness = SequenceMatcher(None, passage.text.split(), plain.replies[0].text.split(), False).ratio()
+                words = passage.text.split(), plain.replies[0].text.split()
+                likeness = SequenceMatcher(None, *words, autojunk=False).ratio()
                 readings += [
                     *_compared(kind, plain, drafted),
                     *_decode_speed_up(kind, plain.replies[0], drafted.replies[0]),
@@ -128,11 +130,8 @@ def prefill(rig: Rig) -> Rounds:
         pair.race(first_token(), 0)
         for turn in count():
             plain, drafted = pair.race(first_token(), turn)
-            yield [
-                Reading(f"prefill of {PROMPT} tokens: plain", RATE, PROMPT / plain.seconds),
-                Reading(f"prefill of {PROMPT} tokens: with the MTP head", RATE, PROMPT / drafted.seconds),
-                Reading(f"prefill of {PROMPT} tokens: speed kept", RATIO, plain.seconds / drafted.seconds),
-            ]
+            rates = {"plain": PROMPT / plain.seconds, "with the MTP head": PROMPT / drafted.seconds}
+            yield speed_kept(f"prefill of {PROMPT} tokens", rates)
 
 
 @contextmanager
@@ -154,9 +153,8 @@ def opening(rig: Rig) -> list[int]:
 
 def _edit_request(rig: Rig, passage: Passage) -> list[Message]:
     """The number comes first, so that the prefix cache does not hold the passage from an earlier round."""
-    order = (
-        f'Repeat the text above exactly, but change "{passage.word}" to "{rig.random.choice(passage.replacements)}".'
-    )
+    replacement = rig.random.choice(passage.replacements)
+    order = f'Repeat the text above exactly, but change "{passage.word}" to "{replacement}".'
     return [{"role": "user", "content": f"Text {rig.random.randrange(10**4)}:\n\n{passage.text}\n\n{order}"}]
 
 

@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Self
 
+from deltaloom.bench.client import Serving, Turn
 from deltaloom.bench.figures import Reading, Rounds
-from deltaloom.bench.peer import Serving, Turn
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.workloads.single import LONG_CONTEXT, LONG_PROMPT, WARM_UP, warm_up
 from deltaloom.chat.messages import Message

@@ -9,8 +9,8 @@ from itertools import count
 from time import perf_counter
 from typing import Any
 
-from deltaloom.bench.figures import RATE, RATIO, Reading, Rounds
-from deltaloom.bench.peer import Server, Serving
+from deltaloom.bench.client import Server, Serving
+from deltaloom.bench.figures import RATE, Reading, Rounds, in_turn, speed_kept
 from deltaloom.bench.rig import Rig, greedy
 from deltaloom.bench.varied import varied_text
 from deltaloom.bench.workloads import batching, drafting, reuse
@@ -59,8 +59,8 @@ def overhead(rig: Rig) -> Rounds:
         for turn in count():
             readings = []
             for name, streams in ("one stream", 1), (f"{STREAMS} streams", STREAMS):
-                rates = {way: rate(way, streams) for way in _in_turn(turn, direct, served)}
-                readings += _kept(name, "through LLM", rates[direct], "over HTTP", rates[served])
+                rates = {way: rate(way, streams) for way in in_turn(turn, direct, served)}
+                readings += speed_kept(name, {"through LLM": rates[direct], "over HTTP": rates[served]})
             yield readings
 
 
@@ -147,8 +147,8 @@ def schema(rig: Rig) -> Rounds:
         rate({"json_schema": _RECORDS})
         for turn in count():
             ways = {"free": {}, "bound": {"json_schema": _RECORDS | {"maxItems": 100 + turn}}}
-            rates = {name: rate(ways[name]) for name in _in_turn(turn, *ways)}
-            yield _kept("decode", "free", rates["free"], "under a JSON schema", rates["bound"])
+            rates = {name: rate(ways[name]) for name in in_turn(turn, *ways)}
+            yield speed_kept("decode", {"free": rates["free"], "under a JSON schema": rates["bound"]})
 
 
 def agent(rig: Rig) -> Rounds:
@@ -185,15 +185,13 @@ def _chat(server: Server, messages: list[Any], new_tokens: int, **fields: Any) -
 def _tool(rig: Rig, name: str) -> dict[str, Any]:
     properties = {key: {"type": "string", "description": rig.fresh_text(20)} for key in ("path", "text", "mode")}
     parameters = {"type": "object", "properties": properties, "required": ["path"]}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": rig.fresh_text(100), "parameters": parameters},
-    }
+    function = {"name": name, "description": rig.fresh_text(100), "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 @contextmanager
 def _both_servers(rig: Rig, context: int) -> Iterator[list[Server]]:
-    """Ours, and then the peer's if there is one."""
+    """Ours, with that context, and then the peer's if there is one. It needs no context to tokenise."""
     with rig.serve(context) as ours, rig.peer.serve(ALONE_CONTEXT, slots=1) if rig.peer else nullcontext() as theirs:
         yield [ours, theirs] if theirs else [ours]
 
@@ -202,16 +200,3 @@ def _seconds(work: Callable[[], object]) -> float:
     start = perf_counter()
     work()
     return perf_counter() - start
-
-
-def _in_turn(turn: int, *ways: Any) -> tuple[Any, ...]:
-    """Which goes first alternates, so that the machine's drift favours neither."""
-    return ways[::-1] if turn % 2 else ways
-
-
-def _kept(name: str, plain: str, plain_rate: float, other: str, other_rate: float) -> list[Reading]:
-    return [
-        Reading(f"{name}: {plain}", RATE, plain_rate),
-        Reading(f"{name}: {other}", RATE, other_rate),
-        Reading(f"{name}: speed kept", RATIO, other_rate / plain_rate),
-    ]

@@ -107,9 +107,8 @@ def _decode_rate(rig: Rig, llm: LLM) -> float:
 
 def _bandwidth_shares(rig: Rig, reads: StepReads, rate: float) -> list[Reading]:
     bandwidth = read_bandwidth(rig.threads)
-    return [Reading("this machine's read bandwidth", "GB/s", bandwidth / 1e9)] + [
-        Reading(
-            f"share of it, {what} ({size / 1e6:,.0f} MB)", "%", 100 * size * rate / bandwidth, details={"bytes": size}
-        )
-        for what, size in (("all reads", reads.total), ("weights alone", reads.weights))
-    ]
+    readings = [Reading("this machine's read bandwidth", "GB/s", bandwidth / 1e9)]
+    for what, size in ("all reads", reads.total), ("weights alone", reads.weights):
+        name = f"share of it, {what} ({size / 1e6:,.0f} MB)"
+        readings.append(Reading(name, "%", 100 * size * rate / bandwidth, details={"bytes": size}))
+    return readings

@@ -1,12 +1,12 @@
 """What a new process costs, in time and in memory."""
 
 from deltaloom.bench.figures import Reading, Rounds
-from deltaloom.bench.launch import Launch, Question, launch_run, run_command
+from deltaloom.bench.launch import DELTALOOM, Launch, Question, launch_run, run_arguments
 from deltaloom.bench.processes import seconds_to_exit
 from deltaloom.bench.rig import WORDS, Rig
 from deltaloom.bench.workloads.single import ANSWER
 
-START_CONTEXT = 8192
+START_CONTEXT, LEAST_CONTEXT = 8192, 128
 
 # The peer's server stops one token short of its context, and either engine may add a BOS.
 SPARE_TOKENS = 3
@@ -14,13 +14,9 @@ SPARE_TOKENS = 3
 
 def start(rig: Rig) -> Rounds:
     context = min(START_CONTEXT, rig.longest)
-
-    def launch_both() -> tuple[Launch, Launch | None]:
-        return _launch(rig, context, _story(rig))
-
-    launch_both()  # Kernels are compiled and the file is in the page cache after this.
+    _launch(rig, context, _story(rig))  # Kernels are compiled and the file is in the page cache after this.
     while True:
-        ours, peer = launch_both()
+        ours, peer = _launch(rig, context, _story(rig))
         seconds = peer.seconds if peer else None
         details = _launch_details(context, ours, peer)
         yield [
@@ -34,7 +30,8 @@ def run(rig: Rig) -> Rounds:
 
     def seconds(new_tokens: int) -> tuple[float, float | None]:
         question = _story(rig)
-        ours = seconds_to_exit("deltaloom run", run_command(rig.path, rig.as_given(), question, new_tokens))
+        arguments = run_arguments(rig.path, rig.as_given(), question, new_tokens)
+        ours = seconds_to_exit("deltaloom run", [*DELTALOOM, "run", *arguments])
         command = rig.peer and rig.peer.run_command(min(START_CONTEXT, rig.longest), question, new_tokens)
         return ours, seconds_to_exit("llama-completion", command) if command else None
 

@@ -5,11 +5,12 @@
 The two take turns, since a machine's bandwidth drifts. Each figure is a median over the rounds.
 """
 
-import argparse
 import random
 import sys
 from statistics import median
 from time import perf_counter
+
+import typer
 
 from deltaloom import LLM
 from deltaloom.options import EngineOptions
@@ -45,11 +46,11 @@ def compare(model: str, rounds: int) -> list[float]:
     return list(ratios.values())
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", metavar="MODEL")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+def main(models: list[str], rounds: int = 3) -> None:
     print("| model | workload | predicted, tokens/s | measured | ratio |\n|---|---|--:|--:|--:|")
-    ratios = [ratio for model in arguments.models for ratio in compare(model, arguments.rounds)]
+    ratios = [ratio for model in models for ratio in compare(model, rounds)]
     sys.exit(any(abs(ratio - 1) > TOLERANCE for ratio in ratios))
+
+
+if __name__ == "__main__":
+    typer.run(main)

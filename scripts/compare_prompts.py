@@ -1,19 +1,21 @@
-#!/usr/bin/env python3
 """Compare our prompts with transformers' `apply_chat_template`, token for token, on random conversations.
 
-    compare_prompts.py CHECKPOINT_DIR [TEMPLATE.jinja ...] --oracle PYTHON
+    python -m scripts.compare_prompts CHECKPOINT_DIR [TEMPLATE.jinja ...] --oracle PYTHON
 
-The checkpoint gives the tokenizer, and its own template is always tried. PYTHON has transformers, whose requirements
-clash with ours.
+The checkpoint gives the tokenizer, and its own template is always tried.
 """
 
-import argparse
 import json
 import random
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+from deltaloom.chat.prompt import PromptEncoder
+from deltaloom.chat.template import ChatTemplate
+from deltaloom.formats.checkpoint import open_checkpoint
+from scripts.oracle import oracle_parser
 
 ORACLE = """
 import json, sys
@@ -27,22 +29,8 @@ for line in sys.stdin:
     except Exception:
         print("null")
 """
-WORDS = [
-    "fox",
-    " a < b && c",
-    "\n",
-    "  ",
-    "\t",
-    "中文",
-    "cafe\u0301",
-    '"',
-    "007",
-    "🙂",
-    "<think>",
-    "</think>",
-    "<",
-    "user",
-]
+WORDS = ["fox", " a < b && c", "\n", "  ", "\t", "中文", "cafe\u0301", '"', "007", "🙂"]
+WORDS += ["<think>", "</think>", "<", "user"]
 VALUES = [1, 2.5, True, None, [1, "é"], {"b": 1, "a": [None]}]
 
 
@@ -79,16 +67,11 @@ def random_request(rng: random.Random) -> tuple[list[dict[str, Any]], dict[str, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = oracle_parser(__doc__)
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("templates", type=Path, nargs="*")
-    parser.add_argument("--oracle", type=Path, required=True, help="a Python that has transformers")
     parser.add_argument("--count", type=int, default=1000, help="conversations for each template")
     args = parser.parse_args()
-
-    from deltaloom.chat.prompt import PromptEncoder
-    from deltaloom.chat.template import ChatTemplate
-    from deltaloom.formats.checkpoint import open_checkpoint
 
     model, rng = open_checkpoint(args.checkpoint), random.Random(0)
     tokenizer, requests = model.load_tokenizer(), [random_request(rng) for _ in range(args.count)]

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Compare how far a back end and llama.cpp are from the float model, on one GGUF and the same tokens.
 
-    divergence.py CHECKPOINT_DIR GGUF TEXT_FILE --against LLAMA_BIN_DIR --oracle PYTHON --cache DIR [--chunks 8]
+    python -m scripts.divergence CHECKPOINT_DIR GGUF TEXT_FILE --against LLAMA_BIN_DIR --oracle PYTHON --cache DIR
 
 The text is cut into chunks of 512 tokens, and 255 in the second half of each are scored, as llama-perplexity does.
 Prints each engine's mean KL divergence from transformers' float32. Exits with 1 if their ratio is above --limit.
@@ -11,16 +10,15 @@ side, ours get the same rounding, and tokens that the float model puts under the
 without either shows how little that changes.
 """
 
-import argparse
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from oracle import add_oracle_arguments, cache_key, float_logits
 
 from deltaloom import LLM
+from scripts.oracle import cache_key, float_logits, oracle_parser
 
 CHUNK = 512
 FIRST = CHUNK // 2
@@ -85,12 +83,11 @@ def standard_error(values: Row) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = oracle_parser(__doc__, cache=True)
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("gguf", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--against", type=Path, required=True, help="the folder that holds llama-perplexity")
-    add_oracle_arguments(parser)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--limit", type=float, default=1.1)
@@ -110,12 +107,8 @@ def main() -> None:
     ours, peer, unrounded = np.array(scores).T
     ratio = ours.mean() / peer.mean()
     print(f"{args.gguf.name}: mean KL divergence over {len(scores):,} tokens, with standard errors")
-    for name, values in {
-        "deltaloom": ours,
-        "unrounded": unrounded,
-        "llama.cpp": peer,
-        "paired gap": ours - peer,
-    }.items():
+    rows = {"deltaloom": ours, "unrounded": unrounded, "llama.cpp": peer, "paired gap": ours - peer}
+    for name, values in rows.items():
         print(f"  {name:<10} {values.mean():9.6f} +- {standard_error(values):.6f}")
     print(f"  {'ratio':<10} {ratio:9.3f} +- {standard_error(ours - ratio * peer) / peer.mean():.3f}")
     sys.exit(not ratio <= args.limit)

@@ -22,6 +22,7 @@ from typing import Annotated, Any
 import typer
 
 from deltaloom.bench.bandwidth import step_reads
+from deltaloom.bench.launch import DELTALOOM
 from deltaloom.bench.workloads import WORKLOADS
 from deltaloom.engine.sizing import full_capacity
 from deltaloom.formats.checkpoint import open_checkpoint
@@ -149,9 +150,7 @@ def measure(folder: Path, cell: Cell) -> Report | None:
     """In a process of its own, which tells why if it fails."""
     flags = [f"--against={folder / 'bin'}", f"--workload={cell.workload}", f"--rounds={cell.rounds}", *cell.flags]
     model = folder / "models" / f"{cell.model}.gguf"
-    bench = subprocess.run(
-        [sys.executable, "-m", "deltaloom", "bench", model, *flags, "--json"], stdout=subprocess.PIPE
-    )
+    bench = subprocess.run([*DELTALOOM, "bench", model, *flags, "--json"], stdout=subprocess.PIPE)
     if bench.returncode:
         return None
     report, (kind, _, size) = json.loads(bench.stdout), cell.workload.partition(":")

@@ -1,25 +1,28 @@
-#!/usr/bin/env python3
-"""Write transformers' float32 logits for rows of token ids.
-
-    oracle.py CHECKPOINT_DIR TOKENS.npy LOGITS.npy [--first N]
-
-TOKENS is [sequences, length], and LOGITS is [sequences, length - N, vocab]. This needs torch and transformers, whose
-own requirements clash with ours, so the other scripts run it in another Python, through `float_logits`.
+"""What the scripts that compare with transformers share. Its requirements clash with ours, so it runs in another
+Python, the oracle.
 """
 
 import argparse
 import hashlib
+import json
 import subprocess
-import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deltaloom.train.learner import Sample
 
-def add_oracle_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--oracle", type=Path, required=True, help="a Python that has torch and transformers")
-    parser.add_argument("--cache", type=Path, required=True, help="a folder for results that need no second run")
+SCRIPTS = Path(__file__).parent
+
+
+def oracle_parser(description: str, *, cache: bool = False, required: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--oracle", type=Path, required=required, help="a Python that has torch, transformers and PEFT")
+    if cache:
+        parser.add_argument("--cache", type=Path, required=True, help="a folder for results that need no second run")
+    return parser
 
 
 def cache_key(files: list[Path], settings: bytes) -> str:
@@ -39,36 +42,33 @@ def float_logits(
         cache.mkdir(parents=True, exist_ok=True)
         given, partial = result.with_suffix(".tokens.npy"), result.with_suffix(".part")
         np.save(given, tokens)
-        subprocess.run([python, __file__, checkpoint, given, partial, f"--first={first}"], check=True)
+        subprocess.run([python, SCRIPTS / "torch_logits.py", checkpoint, given, partial, str(first)], check=True)
         partial.rename(result)
         given.unlink()
     return np.load(result, mmap_mode="r")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("tokens", type=Path)
-    parser.add_argument("logits", type=Path)
-    parser.add_argument("--first", type=int, default=0, help="the first position whose logits are kept")
-    args = parser.parse_args()
-
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        args.checkpoint, dtype=torch.float32, output_loading_info=True
-    )
-    if loading["missing_keys"]:
-        sys.exit(f"transformers did not find these weights: {sorted(loading['missing_keys'])}")
-    tokens = torch.from_numpy(np.load(args.tokens)).long()
-    kept = tokens.shape[1] - args.first
-    logits = np.lib.format.open_memmap(args.logits, "w+", np.float32, (len(tokens), kept, model.config.vocab_size))
-    with torch.inference_mode():
-        for index, row in enumerate(tokens):
-            logits[index] = model(row[None], use_cache=False, logits_to_keep=kept).logits[0].numpy()
-    logits.flush()
+def convert_to_gguf(python: Path, llama_cpp: Path, checkpoint: Path, file: Path) -> None:
+    """In F32, by llama.cpp's converter."""
+    command = [python, SCRIPTS / "to_gguf.py", llama_cpp, checkpoint, "--outfile", file, "--outtype", "f32"]
+    converted = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if converted.returncode:
+        raise SystemExit(f"the converter failed:\n{converted.stderr[-2000:]}")
 
 
-if __name__ == "__main__":
-    main()
+def trainer_command(python: Path, task: str, model: Path, steps: Sequence[Sequence[Sample]], folder: Path) -> list:
+    """For torch_trainer.py. Writes the samples beside `folder`."""
+    lists = [[{"tokens": each.tokens.tolist(), "scored": each.scored.tolist()} for each in step] for step in steps]
+    (samples := folder.with_suffix(".json")).write_text(json.dumps(lists))
+    return [python, SCRIPTS / "torch_trainer.py", task, model, samples, folder]
+
+
+def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The largest difference, over the largest of their values."""
+    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+
+
+def write_record(path: Path, record: Mapping[str, object]) -> None:
+    """JSON with a line for each entry, so that a diff shows which one changed."""
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in record.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

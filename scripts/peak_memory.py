@@ -15,6 +15,7 @@ from contextlib import ExitStack
 import httpx2
 import typer
 
+from deltaloom.bench.rig import WORDS
 from deltaloom.bench.served import OurServer, serve
 from deltaloom.cli.arguments import Model, with_option_groups
 from deltaloom.engine.budget import body_bytes, text_bytes
@@ -22,7 +23,6 @@ from deltaloom.options import EngineOptions
 from deltaloom.report.plan import report_plan
 
 ANSWER_TOKENS = 16
-WORDS = "fox", "key", "bell", "cave", "red", "river", "once", "story"
 
 
 def fill(

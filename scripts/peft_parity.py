@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Check adapters, merges and written checkpoints against PEFT and transformers, and record what CI needs.
 
     python -m scripts.peft_parity LLAMA_CPP_DIR --oracle PYTHON
@@ -7,13 +6,13 @@ Run it from the repository's root. It rewrites tests/data/peft.json. An error is
 over the largest logit, between the reference back end and transformers in float32. Exits with 1 if one is too large.
 """
 
-import argparse
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,17 +24,15 @@ from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.hf.export import write_checkpoint
 from deltaloom.formats.merge import with_lora
 from deltaloom.formats.publish import publish
+from scripts.oracle import SCRIPTS, convert_to_gguf, oracle_parser, write_record
+from scripts.oracle import relative_error as error
 from tests.formats import adapters
 from tests.formats.adapters import logits, logits_with
 
 LIMIT = 1e-3
 
-Oracle = Callable[..., np.ndarray]  # Takes the arguments of `peft_oracle.answer`.
+Oracle = Callable[..., np.ndarray]  # Takes the arguments of `torch_adapters.answer`.
 Check = tuple[str, float, float]  # What was compared, the error, and its limit.
-
-
-def error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
 
 
 def record_peft(oracle: Oracle, folder: Path, adapter: Path, settings: dict) -> tuple[dict, np.ndarray]:
@@ -56,14 +53,14 @@ def record_peft(oracle: Oracle, folder: Path, adapter: Path, settings: dict) -> 
     return {"config": config, "modules": modules, "largest": round(np.abs(expected).max(), 4), "logits": kept}, expected
 
 
-def checks(oracle: Oracle, convert: list[Path], work: Path, model: str, record: dict) -> Iterator[Check]:
+def checks(
+    oracle: Oracle, convert: Callable[[Path, Path], None], work: Path, model: str, record: dict
+) -> Iterator[Check]:
     folder, file = adapters.write_model(work, model)
     if model == "tiny-hybrid":  # The demo's quantisation would hide a small error.
-        file = work / "tiny.gguf"
-        subprocess.run([*convert, folder, "--outfile", file, "--outtype", "f32"], check=True, capture_output=True)
+        convert(folder, file := work / "tiny.gguf")
     record[model], expected = record_peft(oracle, folder, theirs := work / "theirs", adapters.SETTINGS[model])
-    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in record.items())
-    adapters.RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_record(adapters.RECORD, record)
     np.testing.assert_equal(adapters.peft_tensors(model), load_file(theirs / WEIGHTS_FILE))
     assert error(logits(folder), expected) > 100 * LIMIT, "the adapter does too little to tell"
 
@@ -80,19 +77,13 @@ def checks(oracle: Oracle, convert: list[Path], work: Path, model: str, record: 
     changed = adapters.shaken(open_checkpoint(folder))
     with publish(full := work / "full") as draft:
         write_checkpoint(draft, folder, changed, keep_types=False)
-    yield (
-        "every weight changed, in transformers",
-        error(logits_with(folder, changed), oracle(model=full, dtype="auto")),
-        LIMIT,
-    )
+    reloaded = oracle(model=full, dtype="auto")
+    yield "every weight changed, in transformers", error(logits_with(folder, changed), reloaded), LIMIT
 
     if model == "tiny-hybrid":
         oracle(model=folder, adapter=theirs, merged=(rounded := work / "rounded"))
-        yield (
-            "share of merged BF16 weights unlike PEFT's",
-            unlike(merge(folder, theirs, work / "bf16").out, rounded),
-            1e-4,
-        )
+        share = unlike(merge(folder, theirs, work / "bf16").out, rounded)
+        yield "share of merged BF16 weights unlike PEFT's", share, 1e-4
     if model == "qwen3_5_moe":
         expected = oracle(model=folder, multimodal=True, adapter=ours)
         yield "our adapter, in the multimodal class", error(found, expected), LIMIT
@@ -110,12 +101,11 @@ def unlike(one: Path, other: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = oracle_parser(__doc__)
     parser.add_argument("llama_cpp", type=Path)
-    parser.add_argument("--oracle", type=Path, required=True, help="a Python that has torch, transformers and PEFT")
     args = parser.parse_args()
-    command = [args.oracle, Path(__file__).with_name("peft_oracle.py")]
-    convert = [args.oracle, Path(__file__).with_name("to_gguf.py"), args.llama_cpp]
+    command = [args.oracle, SCRIPTS / "torch_adapters.py"]
+    convert = partial(convert_to_gguf, args.oracle, args.llama_cpp)
 
     record, passed = {}, True
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

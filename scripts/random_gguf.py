@@ -61,9 +61,8 @@ def random_data(name: str, tensor: Tensor, random: np.random.Generator) -> np.nd
         return -values if name.endswith("decay_rate") else values
     blocks = np.frombuffer(bytearray(random.bytes(tensor.rows * tensor.row_bytes)), np.uint8)
     place, units = UNITS[tensor.dtype]
-    blocks.reshape(-1, tensor.dtype.block_bytes)[:, place].view(np.float16)[:] = np.divide(
-        units, tensor.shape[1] ** 0.5
-    )
+    stored_units = blocks.reshape(-1, tensor.dtype.block_bytes)[:, place].view(np.float16)
+    stored_units[:] = np.divide(units, tensor.shape[1] ** 0.5)
     return blocks.reshape(tensor.rows, -1)
 
 

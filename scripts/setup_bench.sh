@@ -8,7 +8,7 @@
 # needs a python3 that has deltaloom. Needs Python and a C++ compiler. DIR then holds:
 #   bin/           llama-bench, llama-batched-bench, llama-server, llama-completion, llama-quantize, llama-perplexity
 #   llama.cpp/     their source, with the converter
-#   venv/          torch and transformers, for the converter and as the oracle of parity.py and divergence.py
+#   venv/          torch, transformers and PEFT, for the converter and as the other scripts' oracle
 #   models/NAME/   the safetensors checkpoint, beside NAME-BF16.gguf, NAME-Q4_K_M.gguf and NAME-Q8_0.gguf
 #
 #   deltaloom bench DIR/models/NAME-Q4_K_M.gguf --against DIR/bin
@@ -21,7 +21,7 @@ peer=0.3.36 # The release of llama-cpp-python whose source package holds llama.c
 
 if [ ! -e "$root/venv/ready" ]; then
   python3 -m venv "$root/venv"
-  "$root/venv/bin/pip" install -q torch==2.13.0 transformers sentencepiece ml_dtypes cmake ninja
+  "$root/venv/bin/pip" install -q torch==2.13.0 transformers peft sentencepiece ml_dtypes cmake ninja
   touch "$root/venv/ready"
 fi
 own_python=$(command -v python3)

@@ -48,9 +48,8 @@ def main() -> None:
     if args.task == "gradients":
         losses = [learn(model, sample, 1 / scored_in(steps[0])) for sample in steps[0]]
         shutil.copytree(args.checkpoint, args.folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-        save_file(
-            {name: each.grad.contiguous() for name, each in model.named_parameters()}, args.folder / "model.safetensors"
-        )
+        gradients = {name: each.grad.contiguous() for name, each in model.named_parameters()}
+        save_file(gradients, args.folder / "model.safetensors")
         print(json.dumps({"losses": losses}))
         return
     model = PeftModel.from_pretrained(model, args.folder, is_trainable=True).train()

@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""Time LoRA training beside transformers and PEFT in float32, and measure the peak memory of both.
+"""Time LoRA training beside transformers and PEFT in float32, and measure the peak memory of both. Linux only.
 
     python -m scripts.train_bench MODEL [--peer CHECKPOINT_DIR --oracle PYTHON] [--tokens N] [-- OPTIONS FOR train]
 
@@ -7,7 +6,6 @@ Run it from the repository's root. Both train rank 16 on every projection, one s
 Each round starts each trainer afresh, in turn. The peer's first step is a warm-up; all of ours count.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -19,13 +17,14 @@ from typing import Any
 
 import numpy as np
 
+from deltaloom.bench.launch import DELTALOOM
 from deltaloom.formats.adapter import write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.machine import usable_cores
 from deltaloom.train.learner import Sample
 from deltaloom.train.settings import new_settings
 from deltaloom.train.start import initial_adapter
-from scripts.train_parity import torch_command
+from scripts.oracle import oracle_parser, trainer_command
 
 WORDS = "the of and to in is that it was for on are as with his they at be this from have or by one had not but".split()  # noqa: SIM905
 
@@ -41,21 +40,22 @@ def run(command: list[Any]) -> tuple[dict[str, Any], float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = oracle_parser(__doc__, required=False)
     parser.add_argument("model")
     parser.add_argument("options", nargs="*")
     parser.add_argument("--peer", type=Path, help="the same model as safetensors")
-    parser.add_argument("--oracle", type=Path, help="a Python that has torch, transformers and PEFT")
     for name, default in ("tokens", 512), ("steps", 3), ("rounds", 3):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_intermixed_args()
+    if args.peer and not args.oracle:
+        parser.error("--peer needs --oracle")
 
     random, tokenizer = np.random.default_rng(0), open_checkpoint(args.model).load_tokenizer()
     texts = [" ".join(random.choice(WORDS, args.tokens - 1)) for _ in range(args.steps)]  # The last token ends it.
     rounds = []
     with tempfile.TemporaryDirectory() as folder:
         (data := Path(folder, "data.jsonl")).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-        ours = [sys.executable, "-m", "deltaloom", "train", args.model, data, "--out", Path(folder, "out"), "--json"]
+        ours = [*DELTALOOM, "train", args.model, data, "--out", Path(folder, "out"), "--json"]
         ours += ["--overwrite", "--rank=16", "--batch=1", "--holdout=0", f"--steps={args.steps}", *args.options]
         if args.peer:
             source, adapter = open_checkpoint(args.peer), Path(folder, "adapter")
@@ -63,7 +63,7 @@ def main() -> None:
             write_adapter(adapter, initial_adapter(source, new_settings({"rank": 16}, source.spec)), source)
             ended = [np.int32([*tokenizer.encode(text), min(tokenizer.stop_tokens)]) for text in texts]
             steps = [[Sample(tokens, np.arange(len(tokens)) > 0)] for tokens in ended]
-            theirs = [*torch_command(args.oracle, "lora", args.peer, steps, adapter), f"--threads={usable_cores()}"]
+            theirs = [*trainer_command(args.oracle, "lora", args.peer, steps, adapter), f"--threads={usable_cores()}"]
         for _ in range(args.rounds):
             history, peak = run(ours)
             if history["tokens"] != args.tokens * args.steps:

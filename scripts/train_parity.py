@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Check training against transformers and PEFT, and record what CI needs.
 
     python -m scripts.train_parity --oracle PYTHON
@@ -8,49 +7,38 @@ from one adapter with PEFT's. It rewrites tests/data/gradients.json with a diges
 if a gradient differs by over 1e-3 of its tensor's largest, or a loss by over 2%.
 """
 
-import argparse
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from deltaloom.formats.adapter import write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.train.learner import Sample
+from scripts.oracle import oracle_parser, relative_error, trainer_command, write_record
 from tests.conftest import TINY
 from tests.train import gradients
 
 
-def torch_command(python: Path, task: str, model: Path, steps: Sequence[Sequence[Sample]], folder: Path) -> list[Any]:
-    """Writes the samples beside `folder`."""
-    lists = [[{"tokens": each.tokens.tolist(), "scored": each.scored.tolist()} for each in step] for step in steps]
-    (samples := folder.with_suffix(".json")).write_text(json.dumps(lists))
-    return [python, Path(__file__).with_name("torch_trainer.py"), task, model, samples, folder]
-
-
 def torch_gradients(python: Path, model: Path, scratch: Path) -> tuple[list[float], dict[str, np.ndarray]]:
     """Under our names, and for the weights in the forms that we hold."""
-    command = torch_command(python, "gradients", model, [gradients.SAMPLES], out := scratch / f"{model.name}-gradients")
+    out = scratch / f"{model.name}-gradients"
+    command = trainer_command(python, "gradients", model, [gradients.SAMPLES], out)
     losses = json.loads(subprocess.check_output(command))["losses"]
     source, found = open_checkpoint(model), {}
     for name, tensor in open_checkpoint(out).tensors.items():  # Reading has changed two kinds as it changes weights.
         if name.endswith("decay_rate"):
             found[name] = np.log(-tensor.array()) / source.tensors[name].array()
         elif name != "rope_frequencies":
-            found[name] = tensor.array() - (
-                bool(source.spec.gdn) and name.endswith("norm") and "linear_attn" not in name
-            )
+            one_was_added = bool(source.spec.gdn) and name.endswith("norm") and "linear_attn" not in name
+            found[name] = tensor.array() - one_was_added
     return losses, found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--oracle", type=Path, required=True, help="a Python that has torch, transformers and PEFT")
+    parser = oracle_parser(__doc__)
     parser.add_argument("--device", action="append", help="default: reference and cpu")
     args = parser.parse_args()
 
@@ -63,7 +51,7 @@ def main() -> None:
             record[model] = {"losses": losses, **{name: gradients.digest(each) for name, each in expected.items()}}
             for device in args.device or ("reference", "cpu"):
                 _, ours = gradients.full_gradients(folder, device)
-                errors = {name: np.abs(ours[name] - each).max() / np.abs(each).max() for name, each in expected.items()}
+                errors = {name: relative_error(ours[name], each) for name, each in expected.items()}
                 worst = max(errors, key=errors.__getitem__)
                 print(f"{model} on {device}: {len(errors)} gradients, the worst {errors[worst]:.1e}, of {worst}")
                 passed &= all(error <= 1e-3 for error in errors.values())
@@ -71,16 +59,14 @@ def main() -> None:
         source, steps = open_checkpoint(TINY), gradients.lora_steps()
         (folder := scratch / "adapter").mkdir()
         write_adapter(folder, gradients.seeded_adapter(source), source)
-        command = [*torch_command(args.oracle, "lora", TINY, steps, folder), f"--rate={gradients.RATE}"]
+        command = [*trainer_command(args.oracle, "lora", TINY, steps, folder), f"--rate={gradients.RATE}"]
         record["lora"] = {"losses": (theirs := json.loads(subprocess.check_output(command))["losses"])}
         for device in args.device or ["cpu"]:
             gap = np.abs(np.divide(gradients.lora_losses(source, device, steps), theirs) - 1).max()
             print(f"{len(steps)} steps on {device}: from {theirs[0]:.3f} to {theirs[-1]:.3f}, the widest gap {gap:.1e}")
             passed &= gap <= 0.02
     rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.6g}"))
-    gradients.RECORD.write_text(
-        "{\n" + ",\n".join(f'"{key}": {json.dumps(each)}' for key, each in rounded.items()) + "\n}\n"
-    )
+    write_record(gradients.RECORD, rounded)
     sys.exit(not passed)
 
 

@@ -17,6 +17,7 @@ from deltaloom.formats.dtypes import BF16, F16, F32, Q8_0
 from deltaloom.formats.locate import locate
 from tests.formats.files import (
     HIDDEN,
+    LLAMA_CONFIG,
     TINY,
     copy_tiny,
     edit_json,
@@ -134,14 +135,40 @@ def test_shards_are_found_through_the_index(tmp_path):
         open_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize(("head", "tied"), [("absent", True), ("copied", True), ("trained", False)])
+def test_a_single_file_wins_over_an_index_unless_that_lists_it(tmp_path):
+    weights, index = llama_weights(), write_llama_folder(tmp_path) / "model.safetensors.index.json"
+    edit_json(index, {"weight_map": dict.fromkeys(weights, "gone.safetensors")})
+    assert len(open_checkpoint(tmp_path).tensors) == len(weights) + 1
+    write_llama_folder(tmp_path, tensors={"lm_head.weight": None})
+    save_file({"lm_head.weight": weights["lm_head.weight"]}, tmp_path / "head.safetensors")
+    shards = dict.fromkeys(weights, "model.safetensors") | {"lm_head.weight": "head.safetensors"}
+    edit_json(index, {"weight_map": shards})
+    assert len(open_checkpoint(tmp_path).tensors) == len(weights) + 1
+
+
+@pytest.mark.parametrize(("head", "tied"), [("absent", True), ("copied", True), ("trained", False), ("added", False)])
 def test_a_head_said_to_be_tied_is_used_only_if_it_differs(tmp_path, head, tied):
     embedding = llama_weights()["model.embed_tokens.weight"]
-    stored = {"absent": None, "copied": embedding, "trained": embedding + 1}[head]
+    added = np.vstack([embedding[:-1], embedding[-1:] + 1])  # Only an added token's row was trained.
+    stored = {"absent": None, "copied": embedding, "trained": embedding + 1, "added": added}[head]
     checkpoint = open_checkpoint(
         write_llama_folder(tmp_path, {"tie_word_embeddings": True}, {"lm_head.weight": stored})
     )
     assert checkpoint.spec.tied_head == tied == ("lm_head" not in checkpoint.tensors)
+
+
+@pytest.mark.parametrize("outer", [False, True])
+def test_either_level_of_a_nested_config_may_tie_the_head(tmp_path, outer):
+    config = {"tie_word_embeddings": outer, "text_config": LLAMA_CONFIG | {"tie_word_embeddings": not outer}}
+    assert open_checkpoint(write_llama_folder(tmp_path, config, {"lm_head.weight": None})).spec.tied_head
+
+
+def test_metadata_that_llama_cpp_passes_over_does_not_refuse_a_model(tmp_path):
+    odd = {"quantize.imatrix.file": "模型".encode()[:-1], "tokenizer.ggml.padding_token_id": -1}
+    assert open_checkpoint(write_llama_gguf(tmp_path / "m.gguf", odd)).template_tokens.keys() == {
+        "bos_token",
+        "eos_token",
+    }
 
 
 def test_rope_scaling_is_folded_into_the_frequencies(tmp_path):
@@ -247,6 +274,7 @@ def test_a_config_that_would_compute_wrongly_is_refused_by_name(tmp_path, config
     [
         ({"model.layers.0.self_attn.q_proj.bias": np.ones(64, np.float32)}, r"q_proj\.bias is not supported"),
         ({"model.layers.0.self_attn.q_norm.weight": np.ones(16, np.float32)}, r"q_norm\.weight is not supported"),
+        ({"model.layers.0.self_attn.qkv_proj.weight": np.ones((128, 64), np.float32)}, r"qkv_proj\.weight is not"),
         ({"lm_head.weight": np.ones((4, 4), np.int8)}, "has type I8"),
         ({"lm_head.weight": np.ones((2, 2, 2, 2), np.float32)}, r"shape \[2, 2, 2, 2\]"),
         ({"lm_head.weight": np.ones((0, 2), np.float32)}, r"shape \[0, 2\]"),

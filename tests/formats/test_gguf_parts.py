@@ -5,7 +5,7 @@ import pytest
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.checkpoint import open_checkpoint
-from tests.formats.files import read_whole_gguf, write_llama_gguf, write_parts
+from tests.formats.files import read_whole_gguf, write_gguf, write_llama_gguf, write_parts
 
 
 @pytest.fixture
@@ -17,6 +17,11 @@ def test_any_part_opens_the_whole_model_under_its_own_name(tmp_path, content):
     whole = open_checkpoint(tmp_path / "m.gguf")
     for part in map(open_checkpoint, write_parts(tmp_path / "m.gguf", *content, 3)):
         assert (part.name, part.spec, part.tensors.keys()) == ("m", whole.spec, whole.tensors.keys())
+
+
+def test_the_first_part_may_hold_only_metadata(tmp_path, content):
+    write_gguf(tmp_path / "m.gguf", *content, split_max_tensors=12, small_first_shard=True)
+    assert len(open_checkpoint(tmp_path / "m-00001-of-00002.gguf").tensors) == 13
 
 
 @pytest.mark.parametrize(

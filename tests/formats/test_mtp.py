@@ -63,6 +63,11 @@ def test_a_head_may_have_its_own_embedding_and_output_tables(tmp_path):
     np.testing.assert_array_equal(head["mtp.lm_head"].array(), -TABLE)
 
 
+def test_a_head_without_a_last_norm_uses_the_trunks(tmp_path):
+    checkpoint = open_gguf(tmp_path, {"blk.4.nextn.shared_head_norm.weight": None})
+    np.testing.assert_array_equal(head_of(checkpoint)["mtp.norm"].array(), checkpoint.tensors["norm"].array())
+
+
 def test_only_the_first_of_several_blocks_is_the_head(tmp_path):
     counts = {"qwen35.block_count": 6, "qwen35.nextn_predict_layers": 2, "qwen35.attention.recurrent_layers": None}
     for checkpoint in (

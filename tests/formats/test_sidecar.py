@@ -39,6 +39,19 @@ def test_a_sidecar_is_chosen_only_if_it_is_plainly_named_after_the_model(chosen,
     assert choose_sidecar(MODEL, [MODEL, *others, *filter(None, [chosen])]) == chosen
 
 
+@pytest.mark.parametrize(
+    ("chosen", "others"),
+    [
+        ("MTP/mtp-m-4B-Q4_0.gguf", ["Q4_0/mtp-m-4B-Q8_0.gguf"]),
+        ("Q8_0/mtp-m-4B-Q4_0.gguf", ["mtp-m-4B-Q8_0.gguf"]),
+        (None, ["mtp-m-Q8_0.gguf", "9B/m-9B-Q8_0.gguf"]),
+    ],
+)
+def test_the_folder_above_is_tried_after_the_models_own(chosen, others):
+    model = "Q8_0/m-4B-Q8_0.gguf"
+    assert choose_sidecar(model, [model, *others, *filter(None, [chosen])]) == chosen
+
+
 @pytest.mark.parametrize("model", ["m-MXFP4_MOE.gguf", "m-UD-TQ1_0.gguf", "m-IQ4_XS-00001-of-00002.gguf"])
 def test_a_models_name_ends_before_any_type_or_part_number(model):
     assert choose_sidecar(model, [model, "mtp-m-Q8_0.gguf"]) == "mtp-m-Q8_0.gguf"

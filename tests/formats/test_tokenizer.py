@@ -144,6 +144,7 @@ def test_llama_cpps_cases_pass(monkeypatch, each_way_of_merging, nfc):
         ("llama-bpe", "1234", ["123", "4"]),  # No merge makes 123, and a word that is a token needs none.
         ("gpt-2", "1234", ["12", "34"]),
         ("qwen2", ".a", [".a"]),
+        ("deepseek-r1-qwen", ".a", [".a"]),
         ("smollm", ".a", [".", "a"]),
         ("qwen35", "q\u0301", ["q\u0301"]),
         ("qwen2", "q\u0301", ["q", "\u0301"]),
@@ -191,6 +192,14 @@ def test_tokens_that_only_the_config_lists_are_added_and_markers_are_control_tok
     tokenizer = open_checkpoint(folder).load_tokenizer()
     assert tokenizer.encode("<|fim_pad|><tts>") == [771, 775]
     assert tokenizer.decode([771, 775], special=False) == "<tts>"
+
+
+@pytest.mark.parametrize("marker", ["<|eot_id|>", "<\uff5cUser\uff5c>"])
+def test_a_marker_is_a_control_token_in_both_containers_whatever_they_say(tmp_path, marker):
+    packed = llama_tokenizer(tmp_path, ["ab", marker], ["a b"], token_type=[1] * 257 + [4, 3, 3])
+    listed = {"771": {"content": marker, "special": False}}
+    edit_json((folder := copy_tiny(tmp_path)) / "tokenizer_config.json", {"added_tokens_decoder": listed})
+    assert marker in packed.control_tokens and marker in open_checkpoint(folder).load_tokenizer().control_tokens
 
 
 def test_a_sentencepiece_tokenizer_json_loads(tmp_path):

@@ -18,6 +18,7 @@ from deltaloom.formats.hf.safetensors import Outgoing, TensorEntry, read_header,
 from deltaloom.formats.peft.config import MERGE_IN_PEFT, check_plain_lora, lora_settings, ranks_and_scales
 from deltaloom.formats.peft.modules import Indices, Module, peft_modules
 from deltaloom.formats.spec import ModelSpec
+from deltaloom.formats.stored import reading
 from deltaloom.formats.tensor import Tensor
 
 CONFIG_FILE = "adapter_config.json"
@@ -117,12 +118,10 @@ def _joined_up(module: Module, parts: _Parts, rank: int, scale: float) -> Iterat
 
 
 def _open(folder: Path, spec: ModelSpec) -> list[_StoredLora]:
-    try:
+    with reading(folder):
         _check_files(folder)
         check_plain_lora(config := load_config(folder / CONFIG_FILE))
         entries, metadata = read_header(folder / WEIGHTS_FILE)
-    except OSError as error:
-        raise ModelError(f"cannot read {error.filename or folder}: {error.strerror or error}") from error
     if metadata.get(_VERSION_KEY, str, _VERSION) != _VERSION:
         raise metadata.error("it was written by a later version of deltaloom. Upgrade to read it.")
     modules = peft_modules(spec)

@@ -1,77 +1,45 @@
-"""The architectures that load: what each container calls them and their tensors, and which shapes make sense."""
+"""The architectures that load. Nothing else names one, so adding an entry to `ARCHITECTURES` adds a model.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+The keys of the tables are the canonical names, by which `models/decoder.py` asks for tensors.
+"""
 
-from deltaloom.formats.fields import LARGEST_SIZE, Fields
-from deltaloom.formats.spec import LayerKind, ModelSpec
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from deltaloom.formats.fields import Fields
+from deltaloom.formats.layout import Architecture, PreTokenizer, Stored, Table, Weave, in_turn, matrices, norms
+from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 
-MOST_LAYERS = 1024
-_MOST_EXPERTS = 4096
-_MOST_HEAD_DIM = 1024
-_MOST_CONV_TAPS = 16
+
+def _expert_count(spec: ModelSpec) -> int:
+    assert spec.moe
+    return spec.moe.experts
 
 
-@dataclass(frozen=True)
-class Stored:
-    """What each container calls a tensor. A layer's tensors are named without their `layers.N.` or `blk.N.`."""
-
-    hf: str
-    gguf: str
-    matrix: bool = True  # A matrix keeps its stored type. The rest become F32.
-    zero_centred: bool = False  # safetensors holds the multiplier less one.
+def _key_heads(spec: ModelSpec) -> int:
+    assert spec.gdn
+    return spec.gdn.key_heads
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """The tables are by canonical name. They also name the fused tensors that `canonical.py` takes apart."""
-
-    name: str  # GGUF's general.architecture, and ModelSpec.architecture.
-    model_types: tuple[str, ...]  # config.json's model_type.
-    tensors: Mapping[str, Stored]
-    layer_tensors: Mapping[LayerKind, Mapping[str, Stored]]
-    mtp_tensors: Mapping[str, Stored] = field(default_factory=dict)  # In safetensors, under `mtp.` or `mtp.layers.0.`.
-    head_dim: int | None = None  # For a config that gives none, if not the hidden size over the heads.
-    paired_rope: bool = False  # Its GGUF files order query and key rows so that rope pairs 2i with 2i + 1.
-    tiled_heads: bool = False  # Its GGUF files reorder the GDN's value heads.
-
-    @property
-    def hybrid(self) -> bool:
-        """It has GDN layers, and its attention is gated."""
-        return "gdn" in self.layer_tensors
-
-    @property
-    def normed(self) -> bool:
-        return "self_attn.q_norm" in self.layer_tensors["attention"]
-
-    @property
-    def moe(self) -> bool:
-        return "mlp.router" in self.layer_tensors["attention"]
+def _qkvz(spec: ModelSpec) -> Weave:
+    """Each key head has its query, its key, its value heads and their gates."""
+    assert spec.gdn
+    keys, values = spec.gdn.key_dim, spec.gdn.value_heads // spec.gdn.key_heads * spec.gdn.value_dim
+    qkv = [("linear_attn.in_proj_qkv", rows) for rows in (keys, keys, values)]
+    return Weave(spec.gdn.key_heads, [*qkv, ("linear_attn.in_proj_z", values)])
 
 
-def _matrices(names: Mapping[str, str]) -> dict[str, Stored]:
-    return {name: Stored(f"{name}.weight", f"{gguf}.weight") for name, gguf in names.items()}
+_QKV = in_turn("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_GATE_UP = in_turn("mlp.experts.gate_proj", "mlp.experts.up_proj", turns=_expert_count)
+_BA = in_turn("linear_attn.in_proj_b", "linear_attn.in_proj_a", turns=_key_heads)
 
-
-def _norms(names: Mapping[str, str], *, zero_centred: bool) -> dict[str, Stored]:
-    return {
-        name: Stored(f"{name}.weight", f"{gguf}.weight", matrix=False, zero_centred=zero_centred)
-        for name, gguf in names.items()
-    }
-
-
-_VOCABULARY = _matrices({"embed_tokens": "token_embd", "lm_head": "output"})
-_ATTENTION = _matrices(
-    {
-        "self_attn.q_proj": "attn_q",
-        "self_attn.k_proj": "attn_k",
-        "self_attn.v_proj": "attn_v",
-        "self_attn.o_proj": "attn_output",
-        "self_attn.qkv_proj": "attn_qkv",
-    }
-)
-_MLP = _matrices({"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down"})
+_VOCABULARY = matrices({"embed_tokens": "token_embd", "lm_head": "output"})
+_ATTENTION = {
+    **matrices({f"self_attn.{role}_proj": f"attn_{role}" for role in "qkv"} | {"self_attn.o_proj": "attn_output"}),
+    "self_attn.qkv_proj": Stored(None, "attn_qkv.weight", weave=_QKV),
+}
+_MLP = matrices({"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down"})
 _MOE = {
     "mlp.router": Stored("mlp.gate.weight", "ffn_gate_inp.weight"),
     "mlp.shared_gate": Stored("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"),
@@ -79,9 +47,10 @@ _MOE = {
         f"mlp.{role}_proj": Stored(f"mlp.shared_expert.{role}_proj.weight", f"ffn_{role}_shexp.weight")
         for role in ("gate", "up", "down")
     },
-    **_matrices({f"mlp.experts.{role}_proj": f"ffn_{role}_exps" for role in ("gate", "up", "gate_up", "down")}),
+    **matrices({f"mlp.experts.{role}_proj": f"ffn_{role}_exps" for role in ("gate", "up", "down")}),
+    "mlp.experts.gate_up_proj": Stored("mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight", weave=_GATE_UP),
 }
-_GDN = _matrices(
+_GDN = matrices(
     {
         "linear_attn.in_proj_qkv": "attn_qkv",
         "linear_attn.in_proj_z": "attn_gate",
@@ -95,10 +64,10 @@ _GDN = _matrices(
     "linear_attn.dt_bias": Stored("linear_attn.dt_bias", "ssm_dt.bias", matrix=False),
     "linear_attn.norm": Stored("linear_attn.norm.weight", "ssm_norm.weight", matrix=False),
 }
-_INTERLEAVED_GDN = _GDN | _matrices({"linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba"})
-_HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
-_HYBRID_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
-_LLAMA_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+_FUSED_GDN = _GDN | {
+    "linear_attn.in_proj_qkvz": Stored("linear_attn.in_proj_qkvz.weight", "ssm_in.weight", weave=_qkvz),
+    "linear_attn.in_proj_ba": Stored("linear_attn.in_proj_ba.weight", "ssm_ba.weight", weave=_BA),
+}
 _MTP = {
     "mtp.fc": Stored("fc.weight", "nextn.eh_proj.weight"),
     "mtp.embedding_norm": Stored("pre_fc_norm_embedding.weight", "nextn.enorm.weight", matrix=False, zero_centred=True),
@@ -107,83 +76,98 @@ _MTP = {
     "mtp.embed_tokens": Stored("embed_tokens.weight", "nextn.embed_tokens.weight"),
     "mtp.lm_head": Stored("lm_head.weight", "nextn.shared_head_head.weight"),
 }
+_HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
+_HYBRID_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
+_LLAMA = _VOCABULARY | norms({"norm": "output_norm"})
+_LLAMA_LAYER = _ATTENTION | _MLP | norms({"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"})
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_QWEN35_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3_TEXT = PreTokenizer((_LLAMA3_WORDS,), whole_words=True, adds_bos=True)
 
 
-def _hybrid(
-    name: str, model_types: tuple[str, ...], gdn: dict[str, Stored], mlp: dict[str, Stored], *, tiled_heads: bool
-) -> Architecture:
-    common = mlp | _norms(_HYBRID_NORMS, zero_centred=True)
-    attention = common | _ATTENTION | _norms(_HEAD_NORMS, zero_centred=True)
-    outer = _VOCABULARY | _norms({"norm": "output_norm"}, zero_centred=True)
-    layers: dict[LayerKind, dict[str, Stored]] = {"gdn": common | gdn, "attention": attention}
-    return Architecture(name, model_types, outer, layers, attention | _MTP, head_dim=256, tiled_heads=tiled_heads)
+def _hybrid(title: str, name: str, model_types: tuple[str, ...], gdn: Table, mlp: Table) -> Architecture:
+    common = {**mlp, **norms(_HYBRID_NORMS, zero_centred=True)}
+    attention = common | _ATTENTION | norms(_HEAD_NORMS, zero_centred=True)
+    return Architecture(
+        title=title,
+        name=name,
+        model_types=model_types,
+        tensors=_VOCABULARY | norms({"norm": "output_norm"}, zero_centred=True),
+        layer_tensors={"gdn": {**common, **gdn}, "attention": attention},
+        mtp_tensors=attention | _MTP,
+        defaults={"head_dim": 256, "partial_rotary_factor": 0.25},
+        pre_tokenizers={"qwen35": PreTokenizer((_QWEN35_WORDS,), nfc=True)},
+        gated=True,
+        tiled_heads=True,
+    )
 
-
-_LLAMA = _VOCABULARY | _norms({"norm": "output_norm"}, zero_centred=False)
-_LLAMA_LAYER = _ATTENTION | _MLP | _norms(_LLAMA_NORMS, zero_centred=False)
-_QWEN3_LAYER = _LLAMA_LAYER | _norms(_HEAD_NORMS, zero_centred=False)
 
 ARCHITECTURES = (
-    _hybrid("qwen35", ("qwen3_5", "qwen3_5_text"), _GDN, _MLP, tiled_heads=True),
-    _hybrid("qwen35moe", ("qwen3_5_moe", "qwen3_5_moe_text"), _GDN, _MOE, tiled_heads=True),
-    _hybrid("qwen3next", ("qwen3_next",), _INTERLEAVED_GDN, _MOE, tiled_heads=False),
-    Architecture("qwen3", ("qwen3",), _LLAMA, {"attention": _QWEN3_LAYER}, head_dim=128),
-    Architecture("llama", ("llama",), _LLAMA, {"attention": _LLAMA_LAYER}, paired_rope=True),
+    _hybrid("dense Qwen3.5 to 3.8", "qwen35", ("qwen3_5", "qwen3_5_text"), _GDN, _MLP),
+    _hybrid("Qwen3.5 or 3.6 with experts", "qwen35moe", ("qwen3_5_moe", "qwen3_5_moe_text"), _GDN, _MOE),
+    replace(_hybrid("Qwen3-Next", "qwen3next", ("qwen3_next",), _FUSED_GDN, _MOE), tiled_heads=False),
+    Architecture(
+        title="dense Qwen3",
+        name="qwen3",
+        model_types=("qwen3",),
+        tensors=_LLAMA,
+        layer_tensors={"attention": _LLAMA_LAYER | norms(_HEAD_NORMS)},
+        defaults={"head_dim": 128},
+        pre_tokenizers=dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2_WORDS,), nfc=True)),
+    ),
+    Architecture(
+        title="Llama",
+        name="llama",
+        model_types=("llama",),
+        tensors=_LLAMA,
+        layer_tensors={"attention": _LLAMA_LAYER},
+        pre_tokenizers={
+            "smollm": PreTokenizer((r"\p{N}", _GPT2_WORDS)),
+            "gpt-2": PreTokenizer((_GPT2_WORDS,)),
+            **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3_TEXT),
+        },
+        paired_rope=True,
+    ),
 )
 
 
-def find_architecture(settings: Fields, key: str, known: Mapping[str, Architecture]) -> Architecture:
+def named_in_config(config: Fields) -> Architecture:
+    return _named(config, "model_type", lambda known: known.model_types)
+
+
+def named_in_gguf(metadata: Fields) -> Architecture:
+    if metadata.values.get("general.architecture") == "clip":
+        raise metadata.error("it holds only a vision projector, and images are not supported. Give the main file.")
+    return _named(metadata, "general.architecture", lambda known: (known.name,))
+
+
+def _named(settings: Fields, key: str, names: Callable[[Architecture], tuple[str, ...]]) -> Architecture:
     name = settings.get(key, str)
-    if name not in known:
-        raise settings.error(
-            f"the architecture {name!r} is not supported. Download a Qwen3.5, 3.6 or 3.8, Qwen3-Next, dense Qwen3 or "
-            f"Llama model, whose {key} is one of {', '.join(known)}."
-        )
-    return known[name]
+    if found := next((known for known in ARCHITECTURES if name in names(known)), None):
+        return found
+    choices = ", ".join(f"{known.title} ({names(known)[0]})" for known in ARCHITECTURES)
+    raise settings.error(f"the architecture {name!r} is not supported. Download a model of one of these: {choices}.")
 
 
 def architecture_of(spec: ModelSpec) -> Architecture:
     return next(known for known in ARCHITECTURES if known.name == spec.architecture)
 
 
-def interleaved_layers(count: int, interval: int) -> tuple[LayerKind, ...]:
-    """GDN layers, with attention at every `interval`th."""
-    return tuple("gdn" if (index + 1) % interval else "attention" for index in range(count))
-
-
-def check_spec(spec: ModelSpec, settings: Fields) -> None:
-    """Refuses sizes that are each positive, but do not make a network together."""
-    attention, gdn = spec.attention, spec.gdn
-    limits = {
-        "attention head size": (attention.head_dim, _MOST_HEAD_DIM),
-        "query width": (attention.heads * attention.head_dim, LARGEST_SIZE),
-        "rotary size": (attention.rotary_dim, attention.head_dim),
-    }
-    if "attention" not in spec.layers:
-        raise settings.error("a model with no full-attention layer is not supported")
-    if attention.heads % attention.kv_heads:
-        raise settings.error(f"{attention.heads} query heads cannot share {attention.kv_heads} KV heads evenly")
-    if attention.rotary_dim < 2 or attention.rotary_dim % 2:
-        raise settings.error(f"the rotary size should be positive and even, not {attention.rotary_dim}")
-    if attention.rope_gain != 1 and not attention.normed:
-        raise settings.error(f"yarn rope scaling is not supported in a {spec.architecture} model")
-    if moe := spec.moe:
-        limits |= {
-            "number of experts": (moe.experts, _MOST_EXPERTS),
-            "number of experts for a token": (moe.active, moe.experts),
-            "height of the stacked experts": (moe.experts * max(moe.intermediate, spec.hidden), LARGEST_SIZE),
-        }
-    if gdn:
-        if gdn.value_heads % gdn.key_heads:
-            raise settings.error(f"{gdn.value_heads} GDN value heads cannot share {gdn.key_heads} key heads evenly")
-        limits |= {
-            "GDN head size": (max(gdn.key_dim, gdn.value_dim), _MOST_HEAD_DIM),
-            "GDN width": (2 * gdn.key_heads * gdn.key_dim + gdn.value_heads * gdn.value_dim, LARGEST_SIZE),
-            "convolution length": (gdn.conv_taps, _MOST_CONV_TAPS),
-        }
-    for what, (size, most) in limits.items():
-        if size > most:
-            raise settings.error(f"the {what} is {size}, and should be at most {most}")
+def pre_tokenizers() -> dict[str, PreTokenizer]:
+    """Every architecture's, since models borrow each other's tokenizers."""
+    return {name: rules for known in ARCHITECTURES for name, rules in known.pre_tokenizers.items()}
 
 
 def from_gguf(tensors: Mapping[str, Tensor]) -> bool:

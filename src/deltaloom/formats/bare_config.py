@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.architectures import Stored
 from deltaloom.formats.dtypes import BF16, F16, F32, Q8_0, DType
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.hf.config import MOST_CONFIG_BYTES, load_config, read_config
@@ -46,7 +45,10 @@ def read_bare_config(path: Path, quant: Quant | None = None) -> tuple[ModelSpec,
     for prefix, (table, shapes) in scopes.items():
         for name, shape in shapes.items():
             was_fp8 = config.fp8_block and not quant and name.endswith(_FP8_MATRICES) and shape[-1] % Q8_0.block == 0
-            tensors[prefix + name] = _zeros(table[name], Q8_0 if was_fp8 else dtype, shape)
+            if name in table and not table[name].matrix:
+                tensors[prefix + name] = _zeros(name, F32, shape)
+            else:
+                tensors[prefix + name] = _zeros(name, Q8_0 if was_fp8 else dtype, shape)
     return spec, quantize_network(spec, tensors, quant) if quant else tensors
 
 
@@ -57,8 +59,5 @@ def _dtype(*levels: Fields) -> DType:
     return _DTYPES[names[0]] if names else BF16
 
 
-def _zeros(stored: Stored, matrix_type: DType, shape: tuple[int, ...]) -> Tensor:
-    dtype = matrix_type if stored.matrix else F32
-    return Tensor(
-        stored.hf, dtype, shape, lambda start, stop: np.zeros((stop - start, dtype.size(shape[-1])), np.uint8)
-    )
+def _zeros(name: str, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    return Tensor(name, dtype, shape, lambda start, stop: np.zeros((stop - start, dtype.size(shape[-1])), np.uint8))

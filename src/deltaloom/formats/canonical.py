@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats.architectures import Architecture, Stored
 from deltaloom.formats.dtypes import I32
+from deltaloom.formats.layout import Architecture, Stored, Table
 from deltaloom.formats.rows import picked, stacked, unwoven
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.stored import Floats, Listed, as_floats
@@ -37,33 +37,33 @@ def read_trunk(
     return tensors
 
 
-def read_scope(scope: Scope, table: Mapping[str, Stored], container: Container, spec: ModelSpec) -> dict[str, Tensor]:
+def read_scope(scope: Scope, table: Table, container: Container, spec: ModelSpec) -> dict[str, Tensor]:
     """Refuses a tensor that `table` does not name."""
     identify = _identifier(table, container)
     experts: dict[str, list[tuple[int, Listed]]] = defaultdict(list)
     tensors: dict[str, Tensor] = {}
 
-    def add(name: str, tensor: Tensor, listed: Listed) -> None:
+    def add(name: str, tensor: Tensor, stored: Stored, listed: Listed) -> None:
         if name in tensors:
             raise listed.error(f"gives {name} twice")
-        tensors[name] = _converted(name, tensor, table[name], container, spec)
+        tensors[name] = _converted(name, tensor, stored, container, spec)
 
     for local_name, listed in scope:
         name, expert = identify(local_name)
         if not name:
             raise listed.error(f"is not supported in a {spec.architecture} model")
         if expert is None:
-            for part, tensor in _parts(name, listed, spec).items():
-                add(part, tensor, listed)
+            for part, tensor in _parts(name, table[name], listed, spec).items():
+                add(part, tensor, table[name], listed)
         else:
             experts[name].append((expert, listed))
     for name, numbered in experts.items():
-        add(name, _stacked_experts(sorted(numbered, key=lambda pair: pair[0]), spec), numbered[0][1])
+        add(name, _stacked_experts(sorted(numbered, key=lambda pair: pair[0]), spec), table[name], numbered[0][1])
     return tensors
 
 
 def restore_scope(
-    scope: Scope, table: Mapping[str, Stored], spec: ModelSpec, tensors: Mapping[str, Tensor], changed: Collection[str]
+    scope: Scope, table: Table, spec: ModelSpec, tensors: Mapping[str, Tensor], changed: Collection[str]
 ) -> dict[str, Tensor]:
     """The inverse of `read_scope` for safetensors: each tensor that holds a changed one, in F32, by its name there."""
     identify, restored = _identifier(table, "hf"), {}
@@ -71,20 +71,21 @@ def restore_scope(
         name, expert = identify(local_name)
         assert name
         rows = listed.tensor().rows
-        parts = part_rows(name, rows, spec)
+        parts = part_rows(name, table[name], rows, spec)
         if expert is None:
             order = np.argsort(np.concatenate(list(parts.values())), kind="stable")
         else:
             order = np.arange(expert * rows, (expert + 1) * rows)
         if parts.keys() & changed:
-            floats = [_unconverted(part, as_floats(tensors[part]), table[part], spec) for part in parts]
+            floats = [_unconverted(part, as_floats(tensors[part]), table[name], spec) for part in parts]
             restored[listed.name] = picked(stacked(floats), order)
     return restored
 
 
-def _identifier(table: Mapping[str, Stored], container: Container) -> Callable[[str], tuple[str | None, int | None]]:
+def _identifier(table: Table, container: Container) -> Callable[[str], tuple[str | None, int | None]]:
     """From a name in the file to ours, if there is one, and to the expert's number if it is one expert's matrix."""
-    names = {getattr(stored, container).removesuffix(".weight"): name for name, stored in table.items()}
+    theirs = {name: getattr(stored, container) for name, stored in table.items()}
+    names = {local_name.removesuffix(".weight"): name for name, local_name in theirs.items() if local_name}
 
     def identify(local_name: str) -> tuple[str | None, int | None]:
         if (expert := _ONE_EXPERT.fullmatch(local_name)) and f"mlp.experts.{expert[2]}" in table:
@@ -94,38 +95,26 @@ def _identifier(table: Mapping[str, Stored], container: Container) -> Callable[[
     return identify
 
 
-def _parts(name: str, listed: Listed, spec: ModelSpec) -> dict[str, Tensor]:
+def _parts(name: str, stored: Stored, listed: Listed, spec: ModelSpec) -> dict[str, Tensor]:
     """The matrices that a fused tensor holds. Any other is its own only part."""
-    tensor, attention, gdn, moe = listed.tensor(), spec.attention, spec.gdn, spec.moe
-
-    def split(turns: int, *counts: int) -> list[Tensor]:
-        if tensor.rows != turns * sum(counts):
-            raise listed.error(f"has shape {list(tensor.shape)}: not {turns * sum(counts)} rows")
-        return unwoven(tensor, counts)
-
-    if name == "self_attn.qkv_proj":
-        keys = attention.kv_heads * attention.head_dim
-        q, k, v = split(1, attention.heads * attention.head_dim * (1 + attention.gated), keys, keys)
-        return {"self_attn.q_proj": q, "self_attn.k_proj": k, "self_attn.v_proj": v}
-    if gdn and name == "linear_attn.in_proj_qkvz":
-        values = gdn.value_heads // gdn.key_heads * gdn.value_dim
-        *qkv, z = split(gdn.key_heads, gdn.key_dim, gdn.key_dim, values, values)
-        return {"linear_attn.in_proj_qkv": stacked(qkv), "linear_attn.in_proj_z": z}
-    if gdn and name == "linear_attn.in_proj_ba":
-        heads = gdn.value_heads // gdn.key_heads
-        b, a = split(gdn.key_heads, heads, heads)
-        return {"linear_attn.in_proj_b": b, "linear_attn.in_proj_a": a}
-    if moe and name == "mlp.experts.gate_up_proj":
-        gate, up = split(moe.experts, moe.intermediate, moe.intermediate)
-        return {"mlp.experts.gate_proj": gate, "mlp.experts.up_proj": up}
-    return {name: tensor}
+    tensor = listed.tensor()
+    if not stored.weave:
+        return {name: tensor}
+    weave = stored.weave(spec)
+    counts = [rows for _, rows in weave.strands]
+    if tensor.rows != weave.turns * sum(counts):
+        raise listed.error(f"has shape {list(tensor.shape)}: not {weave.turns * sum(counts)} rows")
+    strands: dict[str, list[Tensor]] = defaultdict(list)
+    for (part, _), strand in zip(weave.strands, unwoven(tensor, counts), strict=True):
+        strands[part].append(strand)
+    return {part: stacked(each) if len(each) > 1 else each[0] for part, each in strands.items()}
 
 
-def part_rows(name: str, rows: int, spec: ModelSpec) -> dict[str, NDArray[np.int32]]:
+def part_rows(name: str, stored: Stored, rows: int, spec: ModelSpec) -> dict[str, NDArray[np.int32]]:
     """Which rows of a tensor make each of its parts. Taking apart a column of row numbers tells."""
     column = np.arange(rows, dtype=np.int32)[:, None].view(np.uint8)
     numbers = Tensor(name, I32, (rows, 1), lambda start, stop: column[start:stop])
-    parts = _parts(name, Listed(Path(), name, lambda: numbers), spec)
+    parts = _parts(name, stored, Listed(Path(), name, lambda: numbers), spec)
     return {part: tensor.read(0, tensor.rows).view(np.int32).ravel() for part, tensor in parts.items()}
 
 

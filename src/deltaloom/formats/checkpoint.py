@@ -19,6 +19,7 @@ from deltaloom.formats.locate import expanded, locate
 from deltaloom.formats.mtp import Head, Network, with_head, with_optional_head
 from deltaloom.formats.quantize import QUANTS, quantize_network
 from deltaloom.formats.spec import ModelSpec
+from deltaloom.formats.stored import reading
 from deltaloom.formats.tensor import Tensor
 from deltaloom.formats.tokenizer import Tokenizer
 from deltaloom.options import Quant
@@ -52,12 +53,10 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None, mtp: str |
     """
     if quant is not None and quant not in QUANTS:
         raise OptionError(f"quant should be one of {', '.join(QUANTS)}, not {quant!r}")
-    try:
+    with reading(model):
         name, path = locate(model)
         checkpoint = _open_folder(name, path, quant) if path.is_dir() else _open_gguf(name, path)
-    except OSError as error:
-        raise ModelError(f"cannot read {error.filename or model}: {error.strerror or error}") from error
-    found = find_sidecar(path) if mtp is None and not checkpoint.spec.mtp and path.is_file() else None
+        found = find_sidecar(path) if mtp is None and not checkpoint.spec.mtp and path.is_file() else None
     if sidecar := found if mtp is None else expanded(mtp):
         spec, tensors = with_sidecar((checkpoint.spec, dict(checkpoint.tensors)), sidecar, required=mtp is not None)
         checkpoint = replace(checkpoint, spec=spec, tensors=tensors, sidecar=sidecar if spec.mtp else None)
@@ -70,11 +69,11 @@ def open_checkpoint(model: str | Path, *, quant: Quant | None = None, mtp: str |
 
 
 def with_sidecar(trunk: Network, path: Path, *, required: bool) -> Network:
+    """With the MTP head in that GGUF file. Unless it is `required`, one that cannot be used costs only a warning."""
+
     def read() -> Head:
-        try:
+        with reading(path):
             return gguf_model.read_sidecar(read_parts(path), trunk[0])
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
 
     return with_head(trunk, read(), path) if required else with_optional_head(trunk, read, path)
 

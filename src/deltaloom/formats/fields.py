@@ -81,6 +81,10 @@ class Fields:
         """A nested object, which is empty if absent."""
         return Fields(self.source, self.get(key, dict, {}))
 
+    def over(self, defaults: Mapping[str, object]) -> "Fields":
+        """These settings, and the defaults for those that are absent."""
+        return Fields(self.source, {**defaults, **{key: value for key, value in self.values.items() if key in self}})
+
     def require(self, key: str, *supported: object) -> None:
         """Refuses a setting, if present, that asks for arithmetic other than ours."""
         if key in self and self.values[key] not in supported:

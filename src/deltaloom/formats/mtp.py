@@ -23,6 +23,8 @@ def with_head(network: Network, head: Head, source: Path) -> Network:
     """The network with this head, in place of any that it had. Refuses one that is incomplete or does not fit."""
     spec, tensors = network
     shapes = mtp_shapes(spec)
+    if "mtp.norm" not in head and "norm" in tensors:  # As in llama.cpp, it may share the trunk's last norm.
+        head = {**head, "mtp.norm": tensors["norm"]}
     if missing := shapes.keys() - head.keys():
         raise ModelError(f"{source}: the MTP head has no {min(missing)}")
     shapes |= dict.fromkeys(OWN_TABLES, (spec.vocab, spec.hidden))

@@ -10,7 +10,7 @@ from pathlib import Path
 from deltaloom.errors import OptionError
 from deltaloom.machine import sync
 
-DRAFTS = ".partial"
+_DRAFTS = ".partial"
 
 
 def check_target(target: Path, *, replace: bool) -> None:
@@ -35,7 +35,7 @@ def publish(target: Path, *, replace: bool = False) -> Iterator[Path]:
     """
     check_target(target, replace=replace)
     target = target.resolve()
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:50]}.", suffix=".partial", dir=_nearest_parent(target)))
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:50]}.", suffix=_DRAFTS, dir=_nearest_parent(target)))
     draft, old = scratch / "new", scratch / "old"
     try:
         draft.mkdir()
@@ -64,7 +64,7 @@ def publish_files(target: Path, *, last: str) -> Iterator[Path]:
 
     When all of the draft is on disk, each file replaces its namesake in one rename. The one named `last` goes last.
     """
-    draft = target / DRAFTS
+    draft = target / _DRAFTS
     shutil.rmtree(draft, ignore_errors=True)  # A writer that was killed left it.
     draft.mkdir()
     try:

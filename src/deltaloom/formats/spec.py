@@ -65,3 +65,8 @@ class ModelSpec:
     max_context: int
     mtp: bool = False  # An MTP head's tensors are present, as those of layer `len(layers)`.
     moe: MoeSpec | None = None
+
+
+def interleaved_layers(count: int, interval: int) -> tuple[LayerKind, ...]:
+    """GDN layers, with attention at every `interval`th."""
+    return tuple("gdn" if (index + 1) % interval else "attention" for index in range(count))

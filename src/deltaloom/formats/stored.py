@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +16,15 @@ from deltaloom.formats.dtypes import F32, DType
 from deltaloom.formats.tensor import Tensor
 
 Floats = NDArray[np.float32]
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Turns the system's refusal to read a file into a ModelError, which names `source` if the system names none."""
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or source}: {error.strerror or error}") from error
 
 
 @dataclass(frozen=True)
@@ -53,13 +63,10 @@ class WeightFile:
         return self.path.open("rb")
 
     def read_into(self, target: NDArray[np.uint8], offset: int) -> None:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                count = file.readinto(target.reshape(-1).data)
-                status = os.fstat(file.fileno())
-        except OSError as error:
-            raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
+        with reading(self.path), self.path.open("rb") as file:
+            file.seek(offset)
+            count = file.readinto(target.reshape(-1).data)
+            status = os.fstat(file.fileno())
         if (count, status.st_size, status.st_mtime_ns) != (target.size, self.size, self.modified):
             raise ModelError(f"{self.path} has changed since it was opened. Load the model again.")
 

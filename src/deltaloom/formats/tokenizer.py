@@ -1,6 +1,7 @@
 """Text to token ids and back, whichever container the vocabulary came from."""
 
 import codecs
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,6 +10,12 @@ from deltaloom.errors import RequestError
 
 # config.json often names only the token that ends a document, and a GGUF file only the one that ends a turn.
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_MARKER = re.compile(r"<[|\uff5c].*[|\uff5c]>")  # DeepSeek's bars are full-width.
+
+
+def is_marker(added_token: str) -> bool:
+    """Whether it is a control token, whatever its file says, as llama.cpp's converter has it."""
+    return bool(_MARKER.fullmatch(added_token))
 
 
 class Vocabulary(Protocol):

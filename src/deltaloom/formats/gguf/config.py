@@ -3,17 +3,11 @@
 from dataclasses import replace
 
 from deltaloom.formats import rope
-from deltaloom.formats.architectures import (
-    ARCHITECTURES,
-    MOST_LAYERS,
-    Architecture,
-    check_spec,
-    find_architecture,
-    interleaved_layers,
-)
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf.parts import Gguf
-from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec
+from deltaloom.formats.layout import Architecture
+from deltaloom.formats.limits import MOST_LAYERS, check_spec
+from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec, interleaved_layers
 from deltaloom.formats.tensor import Tensor
 from deltaloom.formats.text.strings import StringArray
 
@@ -42,12 +36,6 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_architecture(metadata: Fields) -> Architecture:
-    if metadata.values.get("general.architecture") == "clip":
-        raise metadata.error("it holds only a vision projector, and images are not supported. Give the main file.")
-    return find_architecture(metadata, "general.architecture", {known.name: known for known in ARCHITECTURES})
-
-
 def read_config(gguf: Gguf, architecture: Architecture) -> tuple[ModelSpec, Tensor]:
     """The spec, and the rope frequencies."""
     metadata, at = gguf.metadata, architecture.name
@@ -71,7 +59,7 @@ def read_config(gguf: Gguf, architecture: Architecture) -> tuple[ModelSpec, Tens
             head_dim=head_dim,
             rotary_dim=metadata.integer(f"{at}.rope.dimension_count", head_dim),
             normed=architecture.normed,
-            gated=architecture.hybrid,
+            gated=architecture.gated,
         ),
         gdn=_gdn(metadata, architecture) if "gdn" in layers else None,
         norm_eps=metadata.positive(f"{at}.attention.layer_norm_rms_epsilon"),

@@ -69,8 +69,8 @@ def parse_gguf(file: WeightFile) -> GgufFile:
         if (version := header.integer(4)) not in (2, 3):
             raise ModelError(f"{path} has GGUF version {version}; only little-endian versions 2 and 3 are supported")
         tensor_count, key_count = header.count("tensors", _MOST_ENTRIES), header.count("keys", _MOST_ENTRIES)
-        metadata = Fields(path, {header.text(_MOST_NAME_BYTES): header.value() for _ in range(key_count)})
-        entries = {header.text(_MOST_NAME_BYTES): header.tensor_entry() for _ in range(tensor_count)}
+        metadata = Fields(path, {header.name(): header.value() for _ in range(key_count)})
+        entries = {header.name(): header.tensor_entry() for _ in range(tensor_count)}
         header_bytes = stream.tell()
     if (len(metadata.values), len(entries)) != (key_count, tensor_count):
         raise header.corrupt("the same name twice")
@@ -120,16 +120,19 @@ class _Header:
             raise self.corrupt(f"a count of {count:,} {things}")
         return count
 
-    def text(self, most: int) -> str:
+    def string(self, most: int) -> bytes:
+        return self.take(self.count("bytes in a string", most))
+
+    def name(self) -> str:
         try:
-            return self.take(self.count("bytes in a string", most)).decode()
+            return self.string(_MOST_NAME_BYTES).decode()
         except UnicodeDecodeError as error:
-            raise self.corrupt("text that is not UTF-8") from error
+            raise self.corrupt("a name that is not UTF-8") from error
 
     def value(self) -> object:
         kind = self.integer(4)
-        if kind == _STRING:
-            return self.text(_MOST_HEADER_BYTES)
+        if kind == _STRING:  # llama-quantize records paths in the system's own encoding, and cuts them at any byte.
+            return self.string(_MOST_HEADER_BYTES).decode(errors="replace")
         if kind == _ARRAY:
             return self.array()
         layout = self.layout(kind)

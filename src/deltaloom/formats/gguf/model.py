@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats.architectures import Architecture
+from deltaloom.formats.architectures import named_in_gguf
 from deltaloom.formats.canonical import plus_one, read_scope, read_trunk
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.gguf.config import ROPE_DIVISORS, read_architecture, read_config
+from deltaloom.formats.gguf.config import ROPE_DIVISORS, read_config
 from deltaloom.formats.gguf.parts import Gguf
+from deltaloom.formats.layout import Architecture
 from deltaloom.formats.mtp import Head, Network, with_optional_head
 from deltaloom.formats.spec import AttentionSpec, ModelSpec
 from deltaloom.formats.stored import Listed
@@ -24,7 +25,7 @@ _OLLAMA_NAMES = {"ssm_dt": "ssm_dt.bias"}
 
 def read_network(gguf: Gguf) -> Network:
     metadata = gguf.metadata
-    architecture = read_architecture(metadata)
+    architecture = named_in_gguf(metadata)
     headed = f"{architecture.name}.nextn_predict_layers" in metadata
     if headed and not any(name.startswith("blk.0.") for name in gguf.tensors):
         raise metadata.error("it holds only a multi-token prediction block. Give the main file, and this as --mtp.")
@@ -35,7 +36,7 @@ def read_network(gguf: Gguf) -> Network:
 
 def read_sidecar(gguf: Gguf, trunk: ModelSpec) -> Head:
     """The MTP head in a file of its own. That file's copies of the embedding and the output head are left unread."""
-    architecture = read_architecture(gguf.metadata)
+    architecture = named_in_gguf(gguf.metadata)
     spec, _ = read_config(gguf, architecture)
     spec = replace(spec, attention=replace(spec.attention, rope_gain=trunk.attention.rope_gain))  # It shares the rope.
     for field in "architecture", "hidden", "intermediate", "vocab", "attention", "moe", "layers":

@@ -1,5 +1,6 @@
 """Which `mtp-*.gguf` file holds the MTP head of a GGUF model, going by their names."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
@@ -11,22 +12,35 @@ USUAL_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q
 
 _PREFIX = "mtp-"
 _SUBFOLDER = "MTP"
+_FOLDERS = 2  # A split model usually has a folder of its own, under the one that holds the sidecar.
 _NAME = re.compile(r"(.*?)(?:[-._](?:UD-)?([IT]?Q[0-9]\w*|MXFP4\w*|B?F16|F32))?\.gguf", re.IGNORECASE | re.DOTALL)
 _SIZE = re.compile(r"-a?[0-9.]+[kmbt](?=-|$)")
 
 
 def choose_sidecar(model: str, files: Collection[str]) -> str | None:
-    """The one of `files` that is named after the model, and lies beside it or in `MTP` there.
+    """The one of `files` that is named after the model, in its folder or else the one above, or in `MTP` there.
 
     Where the head comes in several types, the model's own wins, and then the usual ones in their order.
     """
-    folder = PurePosixPath(model).parent
-    paths = {PurePosixPath(file) for file in files if file.endswith(".gguf")}
+    path, paths = PurePosixPath(model), {PurePosixPath(file) for file in files if file.endswith(".gguf")}
+    return next(filter(None, (_sidecar_in(folder, path.name, paths) for folder in path.parents[:_FOLDERS])), None)
+
+
+def find_sidecar(model: Path) -> Path | None:
+    model = Path(os.path.abspath(model))  # noqa: PTH100 - Path.resolve would leave the hub's snapshot, by its links.
+    folders = model.parents[:_FOLDERS]
+    files = (file for folder in folders for place in (folder, folder / _SUBFOLDER) for file in place.glob("*.gguf"))
+    top = folders[-1]
+    chosen = choose_sidecar(model.relative_to(top).as_posix(), [file.relative_to(top).as_posix() for file in files])
+    return top / chosen if chosen else None
+
+
+def _sidecar_in(folder: PurePosixPath, model: str, paths: set[PurePosixPath]) -> str | None:
     sidecars = {path for path in paths if path.name.startswith(_PREFIX)}
-    name, tag = _split(PurePosixPath(model).name)
+    name, tag = _split(model)
     # llama.cpp's converter leaves the size out of a sidecar's name, which is then plain only if one size is here.
     family = _SIZE.sub("", name)
-    neighbours = {_split(path.name)[0] for path in paths - sidecars if path.parent == folder}
+    neighbours = {_split(path.name)[0] for path in paths - sidecars if folder in path.parents}
     alone = all(_SIZE.sub("", other) != family for other in neighbours - {name})
     near = [path for path in sorted(sidecars) if path.parent in (folder / _SUBFOLDER, folder)]
     named = {_split(path.name.removeprefix(_PREFIX)): str(path) for path in near}
@@ -35,13 +49,6 @@ def choose_sidecar(model: str, files: Collection[str]) -> str | None:
             if found := named.get((stem, wanted)):
                 return found
     return None
-
-
-def find_sidecar(model: Path) -> Path | None:
-    folder = model.parent
-    files = [*folder.glob("*.gguf"), *folder.glob(f"{_SUBFOLDER}/*.gguf")]
-    chosen = choose_sidecar(model.name, [file.relative_to(folder).as_posix() for file in files])
-    return folder / chosen if chosen else None
 
 
 def _split(file: str) -> tuple[str, str]:

@@ -1,16 +1,18 @@
 """The tokenizer in a GGUF file's metadata."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, models, normalizers
+from tokenizers.pre_tokenizers import Sequence, Split
 
+from deltaloom.formats.architectures import pre_tokenizers
 from deltaloom.formats.fields import Fields
+from deltaloom.formats.layout import PreTokenizer
 from deltaloom.formats.text.bpe import BytePairs
 from deltaloom.formats.text.strings import StringArray
-from deltaloom.formats.tokenizer import Tokenizer
+from deltaloom.formats.tokenizer import Tokenizer, is_marker
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # Values of tokenizer.ggml.token_type.
 _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
@@ -18,51 +20,19 @@ _MOST_ADDED_TOKENS = 1 << 16
 _PADDING = re.compile(rb"\[PAD[0-9]+\]")  # Ollama marks the rows that no token has as user-defined.
 
 
-@dataclass(frozen=True)
-class _Rules:
-    """What `tokenizer.ggml.pre` stands for, as the model's own tokenizer.json has it."""
-
-    patterns: tuple[str, ...]  # Each splits the pieces that the last one left.
-    nfc: bool = False
-    whole_words: bool = False  # A word that is a token skips the merges.
-    adds_bos: bool = False
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN35 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_QWEN2 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_RULES = {
-    "qwen35": _Rules((_QWEN35,), nfc=True),
-    "qwen2": _Rules((_QWEN2,), nfc=True),
-    "smollm": _Rules((r"\p{N}", _GPT2)),
-    "gpt-2": _Rules((_GPT2,)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Rules((_LLAMA3,), whole_words=True, adds_bos=True)),
-}
-
-
 def check_tokenizer(metadata: Fields) -> None:
     """Refuses an unsupported tokenizer without loading it."""
     if (model := metadata.get("tokenizer.ggml.model", str)) != "gpt2":
         kind = "SentencePiece" if model == "llama" else repr(model)
         raise metadata.error(f"{kind} tokenizers are not supported in GGUF files. Use the model's safetensors.")
-    if (name := metadata.get("tokenizer.ggml.pre", str)) not in _RULES:
-        raise metadata.error(f"the pre-tokenizer {name!r} is not supported; {', '.join(_RULES)} are")
+    if (name := metadata.get("tokenizer.ggml.pre", str)) not in (known := pre_tokenizers()):
+        raise metadata.error(f"the pre-tokenizer {name!r} is not supported; {', '.join(known)} are")
     metadata.require("tokenizer.ggml.add_space_prefix", False)
 
 
 def load_tokenizer(metadata: Fields) -> Tokenizer:
     check_tokenizer(metadata)
-    rules = _RULES[metadata.get("tokenizer.ggml.pre", str)]
+    rules = pre_tokenizers()[metadata.get("tokenizer.ggml.pre", str)]
     adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, rules.adds_bos)
     stops = [_named_id(metadata, name) for name in ("eos", "eot", "eom")]
     if (key := "tokenizer.ggml.eos_token_ids") in metadata:  # Ollama's.
@@ -84,10 +54,13 @@ def read_template_tokens(metadata: Fields) -> dict[str, str]:
 def _named_id(metadata: Fields, name: str) -> int | None:
     if (key := f"tokenizer.ggml.{name}_token_id") not in metadata:
         return None
-    return metadata.integer(key, least=0, most=len(metadata.get("tokenizer.ggml.tokens", StringArray)) - 1)
+    count = len(metadata.get("tokenizer.ggml.tokens", StringArray))
+    if name in ("padding", "unknown") and not 0 <= metadata.number(key) < count:  # A config's -1, for none.
+        return None
+    return metadata.integer(key, least=0, most=count - 1)
 
 
-def _vocabulary(metadata: Fields, rules: _Rules) -> BytePairs:
+def _vocabulary(metadata: Fields, rules: PreTokenizer) -> BytePairs:
     tokens = metadata.get("tokenizer.ggml.tokens", StringArray)
     kinds = np.asarray(metadata.get("tokenizer.ggml.token_type", memoryview))
     if len(kinds) != len(tokens):
@@ -97,13 +70,13 @@ def _vocabulary(metadata: Fields, rules: _Rules) -> BytePairs:
         raise metadata.error(f"{len(added_ids):,} added tokens are too many")
     padding = {token for token in added_ids if kinds[token] == _USER_DEFINED and _PADDING.fullmatch(tokens[token])}
     added = {
-        token: AddedToken(text, normalized=False, special=bool(kinds[token] != _USER_DEFINED))
+        token: AddedToken(text, normalized=False, special=bool(kinds[token] != _USER_DEFINED) or is_marker(text))
         for token in added_ids
         if token not in padding and (text := tokens[token].decode(errors="replace"))
     }
     pipeline = tokenizers.Tokenizer(models.BPE())
     pipeline.normalizer = normalizers.NFC() if rules.nfc else None
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(text)) for text in rules.patterns])
+    pipeline.pre_tokenizer = Sequence([Split(Regex(text)) for text in rules.patterns])
     return BytePairs(
         metadata.source,
         tokens=tokens,

@@ -5,16 +5,11 @@ from pathlib import Path
 
 from deltaloom.errors import ModelError
 from deltaloom.formats import rope
-from deltaloom.formats.architectures import (
-    ARCHITECTURES,
-    MOST_LAYERS,
-    Architecture,
-    check_spec,
-    find_architecture,
-    interleaved_layers,
-)
+from deltaloom.formats.architectures import named_in_config
 from deltaloom.formats.fields import LARGEST_SIZE, Fields
-from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec
+from deltaloom.formats.layout import Architecture
+from deltaloom.formats.limits import MOST_LAYERS, check_spec
+from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec, interleaved_layers
 from deltaloom.formats.tensor import Tensor
 
 MOST_CONFIG_BYTES = 4 << 20  # A real one takes a few thousand, or a hundred times that if it lists quantised modules.
@@ -51,9 +46,8 @@ def load_config(path: Path) -> Fields:
 
 
 def read_config(config: Fields) -> Config:
-    known = {model_type: known for known in ARCHITECTURES for model_type in known.model_types}
-    architecture = find_architecture(config, "model_type", known)
-    text = config.section("text_config") if "text_config" in config else config
+    architecture = named_in_config(config)
+    text = (config.section("text_config") if "text_config" in config else config).over(architecture.defaults)
     fp8_block = _fp8_block(config) or _fp8_block(text)
     for key, supported in _SUPPORTED.items():
         text.require(key, *supported)
@@ -61,16 +55,13 @@ def read_config(config: Fields) -> Config:
         text.require("sliding_window")
 
     # Older configs keep theta and the rotary share at the top, and the rest under rope_scaling.
-    rope_key = "rope_scaling" if "rope_scaling" in text else "rope_parameters"
-    rope_settings = Fields(
-        config.source, {**text.values, **text.section("rope_parameters").values, **text.section(rope_key).values}
-    )
+    rope_settings = text.section("rope_scaling").over(text.section("rope_parameters").over(text.values).values)
     hidden = text.integer("hidden_size")
     heads = text.integer("num_attention_heads")
-    head_dim = text.integer("head_dim", architecture.head_dim or hidden // heads)
-    if not architecture.hybrid:
+    head_dim = text.integer("head_dim", hidden // heads)
+    if "partial_rotary_factor" not in architecture.defaults:
         rope_settings.require("partial_rotary_factor", 1)
-    rotary_share = rope_settings.positive("partial_rotary_factor", 0.25 if architecture.hybrid else 1.0)
+    rotary_share = rope_settings.positive("partial_rotary_factor", 1.0)
     layers = _layers(text, architecture)
     spec = ModelSpec(
         architecture=architecture.name,
@@ -84,11 +75,11 @@ def read_config(config: Fields) -> Config:
             head_dim=head_dim,
             rotary_dim=int(head_dim * rotary_share),
             normed=architecture.normed,
-            gated=architecture.hybrid,
+            gated=architecture.gated,
         ),
         gdn=_gdn(text) if "gdn" in layers else None,
         norm_eps=text.positive("rms_norm_eps", 1e-6),
-        tied_head=config.get("tie_word_embeddings", bool, text.get("tie_word_embeddings", bool, False)),
+        tied_head=any(level.get("tie_word_embeddings", bool, False) for level in (config, text)),
         max_context=text.integer("max_position_embeddings"),
         moe=_moe(text, architecture),
     )

@@ -24,6 +24,7 @@ from deltaloom.formats.hf.safetensors import (
     write_safetensors,
 )
 from deltaloom.formats.locate import hub_name, locate
+from deltaloom.formats.stored import reading
 from deltaloom.formats.tensor import NUMPY_TYPES, Tensor
 from deltaloom.progress import Progress, silent
 
@@ -95,7 +96,7 @@ def write_checkpoint(
     for name, shard in shards.items():
         tensors = {key: replace(tensor, pieces=counted(tensor.pieces)) for key, tensor in shard.items()}
         write_safetensors(folder / name, tensors, {})
-    if (source / INDEX_FILE).exists() and not one_file:
+    if list(shards) != [SINGLE_FILE]:
         files = {key: name for name, shard in shards.items() for key in shard}
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 
@@ -105,7 +106,8 @@ def _open_source(model: str | Path) -> tuple[Path, Config]:
     _, tag = hub_name(model) or (None, None)  # A tag names a GGUF file, which need not be fetched to be refused.
     if tag or not (source := locate(model)[1]).is_dir():
         raise ModelError(f"{model} is a GGUF file, and changed weights are written only as safetensors. {remedy}")
-    config = read_config(load_config(source / "config.json"))
+    with reading(source):
+        config = read_config(load_config(source / "config.json"))
     if config.fp8_block:
         raise ModelError(f"{model} has FP8 weights, and changed weights cannot be written among them. {remedy}")
     return source, config

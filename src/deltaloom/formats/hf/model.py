@@ -23,7 +23,7 @@ from deltaloom.formats.tensor import Tensor
 # Some trainers repeat `language_model.` when they save, and put the vision tower under it too.
 _NAME = re.compile(r"(?:model\.)?(?:language_model\.)*(?:layers\.([0-9]{1,6})\.)?(.*)", re.DOTALL)
 _SKIPPED = re.compile(r"visual\..*|.*rotary_emb\.inv_freq|mtp\.layers\.[1-9].*")  # One MTP layer drafts every step.
-_COMPARED_ROWS = 64
+_FIRST_ROWS, _LAST_ROWS = 64, 512  # Enough of the last to reach the added tokens, behind any padding.
 
 
 def read_network(folder: Path, config: Config, *, fp8_as_floats: bool = False) -> Network:
@@ -34,7 +34,7 @@ def read_network(folder: Path, config: Config, *, fp8_as_floats: bool = False) -
 
     # A fine-tune can train its own head and still say that it is tied. transformers then uses that head.
     if spec.tied_head and "lm_head" in tensors:
-        if "embed_tokens" in tensors and _start_alike(tensors["lm_head"], tensors["embed_tokens"]):
+        if "embed_tokens" in tensors and _look_alike(tensors["lm_head"], tensors["embed_tokens"]):
             del tensors["lm_head"]
         else:
             spec = replace(spec, tied_head=False)
@@ -96,6 +96,7 @@ def _listing(folder: Path, config: Config, fp8_as_floats: bool) -> Iterator[List
     return (Listed(each.file.path, each.name, partial(tensor, each)) for each in entries if each.name not in scaled)
 
 
-def _start_alike(one: Tensor, other: Tensor) -> bool:
-    rows = min(one.rows, _COMPARED_ROWS)
-    return one.shape == other.shape and np.array_equal(one.floats(0, rows), other.floats(0, rows))
+def _look_alike(one: Tensor, other: Tensor) -> bool:
+    """Reading both whole would slow every start. A fine-tune changes either every row or those of added tokens."""
+    spans = (0, min(one.rows, _FIRST_ROWS)), (max(one.rows - _LAST_ROWS, 0), one.rows)
+    return one.shape == other.shape and all(np.array_equal(one.floats(*span), other.floats(*span)) for span in spans)

@@ -50,12 +50,14 @@ class TensorEntry:
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The files that hold a folder's weights."""
+    """The files that hold a folder's weights. As in transformers, a single file wins over an index that omits it."""
     if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     index = Fields.load(folder / INDEX_FILE)
     files = Fields(index.source, index.get("weight_map", dict))
     names = sorted({files.get(tensor, str) for tensor in files.values})
+    if SINGLE_FILE not in names and (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
     for name in names:
         if Path(name).name != name or not name.isprintable():
             raise index.error(f"the shard {name!r} is not a plain file name")

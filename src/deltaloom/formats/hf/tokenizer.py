@@ -12,11 +12,10 @@ from deltaloom.errors import ModelError
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.text.bpe import BytePairs
 from deltaloom.formats.text.strings import StringArray
-from deltaloom.formats.tokenizer import Tokenizer
+from deltaloom.formats.tokenizer import Tokenizer, is_marker
 
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MOST_TOKENS = 1 << 22
-_MARKER = re.compile(r"<\|.*\|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -101,8 +100,7 @@ def _added_tokens(document: Fields, settings: Fields) -> dict[int, AddedToken]:
     for index, entry in sorted(entries.items()):
         if content := entry.get("content", str):
             flags = {flag: entry.get(flag, bool, False) for flag in ("single_word", "lstrip", "rstrip", "normalized")}
-            # GGUF files make every <|marker|> a control token, and both forms of a model should agree.
-            special = entry.get("special", bool, False) or bool(_MARKER.fullmatch(content))
+            special = entry.get("special", bool, False) or is_marker(content)
             added[index] = AddedToken(content, special=special, **flags)
     return added
 

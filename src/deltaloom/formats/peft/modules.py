@@ -18,11 +18,6 @@ _PROJECTIONS = (
     "linear_attn.out_proj",
     *(f"mlp.{role}_proj" for role in ("gate", "up", "down")),
 )
-# An architecture whose tables name one of these has it in place of its parts.
-_FUSED = {
-    "linear_attn.in_proj_qkvz": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
-    "linear_attn.in_proj_ba": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
-}
 
 
 @dataclass(frozen=True)
@@ -53,11 +48,12 @@ def peft_modules(spec: ModelSpec) -> dict[str, Module]:
 
 def _layer_modules(spec: ModelSpec, kind: LayerKind) -> dict[str, tuple[dict[str, Indices], Indices]]:
     table, shapes = architecture_of(spec).layer_tensors[kind], layer_shapes(spec, kind)
-    owners = {part: fused for fused, parts in _FUSED.items() if fused in table for part in parts}
+    # Where transformers' model has a fused module, it has that in place of its parts.
+    owners = {part: name for name, stored in table.items() if stored.hf for part in stored.parts(spec)}
     modules = {}
     for name in dict.fromkeys(owners.get(name, name) for name in _PROJECTIONS if name in shapes):
-        parts = _FUSED.get(name, (name,))
-        rows = part_rows(name, sum(shapes[part][0] for part in parts), spec)
+        parts = table[name].parts(spec) or [name]
+        rows = part_rows(name, table[name], sum(shapes[part][0] for part in parts), spec)
         columns = np.arange(shapes[parts[0]][1], dtype=np.int32)
         if kind == "gdn" and spec.gdn and spec.gdn.head_order == "tiled":
             if name == "linear_attn.out_proj":
@@ -65,7 +61,8 @@ def _layer_modules(spec: ModelSpec, kind: LayerKind) -> dict[str, tuple[dict[str
             elif name.startswith("linear_attn."):
                 size = spec.gdn.value_dim if name.endswith(("qkv", "z")) else 1
                 rows = {part: _tiled(at, spec.gdn, size) for part, at in rows.items()}
-        modules[table[name].hf.removesuffix(".weight")] = rows, columns
+        if module := table[name].hf:
+            modules[module.removesuffix(".weight")] = rows, columns
     return modules
 
 

@@ -53,6 +53,11 @@ def test_a_config_is_planned_with_the_head_that_mtp_names(tmp_path):
         read_headers(config, None, tmp_path / "absent.gguf")
 
 
+def test_a_config_goes_by_its_folder_unless_it_has_a_name_of_its_own(edited, tiny_folder, monkeypatch):
+    monkeypatch.chdir(tiny_folder)
+    assert [read_headers(str(path), None, None)[0] for path in ("config.json", edited())] == ["tiny-hybrid", "any name"]
+
+
 def test_a_config_is_known_by_its_content(edited, tiny_folder):
     assert is_config(edited())
     assert not any(map(is_config, [locate("demo")[1], tiny_folder, tiny_folder / "absent.json"]))

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.gguf.parts import PART
+from deltaloom.formats.stored import reading
 
 DEMO = "demo"
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.ASCII)
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.+))?", re.ASCII)
+_FILE_ENDINGS = (".gguf", ".safetensors", ".json")  # Without a tag, such a name is a mistyped path.
 _FORMS = f"Give a GGUF file, a safetensors folder, a hub name such as owner/repo or owner/repo:Q4_K_M, or {DEMO}."
 
 
@@ -24,15 +26,27 @@ def locate(model: str | Path) -> tuple[str, Path]:
         return _locate_in(path)
     if not (name := hub_name(model)):
         raise ModelError(f"there is no file or folder {str(model)!r}. {_FORMS}")
-    from deltaloom.formats.hub.download import fetch  # huggingface_hub is slow to import.
+    return str(model), cached(*name) or _download(*name)
 
-    return str(model), fetch(*name)
+
+def cached(repo: str, tag: str | None) -> Path | None:
+    """A hub model that is here already. It is used without asking the hub, or importing its slow client."""
+    from deltaloom.formats.hub.cache import find_cached
+
+    with reading(repo):
+        return find_cached(repo, tag)
+
+
+def _download(repo: str, tag: str | None) -> Path:
+    from deltaloom.formats.hub.download import download
+
+    return download(repo, tag)
 
 
 def hub_name(model: str | Path) -> tuple[str, str | None] | None:
     """The repository and the tag, if this has the form of a hub name and is no path here."""
     name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
-    if not name or name["repo"].lower().endswith((".gguf", ".safetensors")):
+    if not name or (not name["tag"] and name["repo"].lower().endswith(_FILE_ENDINGS)):
         return None
     if os.path.exists(model):  # noqa: PTH110 - Path.exists raises on a long name.
         return None

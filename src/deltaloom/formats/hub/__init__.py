@@ -1,1 +1,1 @@
-"""Models on the Hugging Face hub. Import these late, as its library is slow to import."""
+"""Models on the Hugging Face hub. All but `names` and `cache` import its client, which is slow to load."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
-from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub import get_hf_file_metadata, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
@@ -19,7 +19,8 @@ from deltaloom.formats.gguf.model import read_network, read_sidecar
 from deltaloom.formats.gguf.parts import read_parts
 from deltaloom.formats.gguf.sidecar import choose_sidecar
 from deltaloom.formats.gguf.tokenizer import check_tokenizer
-from deltaloom.formats.hub import download as hub
+from deltaloom.formats.hub.names import choose_model
+from deltaloom.formats.hub.repository import ANSWER_SECONDS, Repository, explained
 from deltaloom.formats.mtp import Network, with_optional_head
 from deltaloom.formats.quantize import quantize_network
 from deltaloom.formats.stored import WeightFile
@@ -32,34 +33,33 @@ BLOCK_BYTES = 2 << 20  # A header with Qwen3.5's vocabulary takes six.
 _KEPT_BLOCKS = 8  # The header's reader passes twice over each array of strings.
 
 
-def read_uncached(repo: str, tag: str | None, quant: Quant | None) -> Network | None:
-    """The model that `hub.fetch` would download, if any. Its tensors are good only for their types and shapes."""
-    with hub.explained(repo):
-        if hub.find_cached(repo, tag):
-            return None
-        files = hub.list_files(repo)
-        if (name := hub.choose_model(repo, tag, files)) is None:
-            return read_bare_config(hub.download_file(repo, "config.json"), quant)
-        read = partial(_read_header, repo)
+def read_remote(repo: str, tag: str | None, quant: Quant | None) -> Network:
+    """The model that `download` would fetch. Its tensors are good only for their types and shapes."""
+    with explained(repo, tag):
+        repository = Repository.ask(repo)
+        if (name := choose_model(repo, tag, repository.files)) is None:
+            return read_bare_config(repository.download("config.json"), quant)
+        read = partial(_read_header, repository)
         gguf = read_parts(Path(repo, name), read)
         spec, tensors = network = read_network(gguf)
         check_tokenizer(gguf.metadata)
-        if not spec.mtp and (sidecar := choose_sidecar(name, files)):
+        if not spec.mtp and (sidecar := choose_sidecar(name, repository.files)):
             path = Path(repo, sidecar)
             spec, tensors = with_optional_head(network, lambda: read_sidecar(read_parts(path, read), spec), path)
     return spec, quantize_network(spec, tensors, quant) if quant else tensors
 
 
-def _read_header(repo: str, path: Path) -> GgufFile:
+def _read_header(repository: Repository, path: Path) -> GgufFile:
+    repo = repository.name
     name = path.relative_to(repo).as_posix()
-    url = hf_hub_url(repo, name)
-    size = get_hf_file_metadata(url, timeout=hub.ANSWER_SECONDS).size or 0
+    url = repository.url(name)
+    size = get_hf_file_metadata(url, timeout=ANSWER_SECONDS).size or 0
 
     @lru_cache(_KEPT_BLOCKS)
     def block(index: int) -> bytes:
         first, stop = index * BLOCK_BYTES, min((index + 1) * BLOCK_BYTES, size)
         headers = build_hf_headers() | {"Range": f"bytes={first}-{stop - 1}", "Accept-Encoding": "identity"}
-        request = get_session().stream("GET", url, headers=headers, timeout=hub.ANSWER_SECONDS, follow_redirects=True)
+        request = get_session().stream("GET", url, headers=headers, timeout=ANSWER_SECONDS, follow_redirects=True)
         with request as response:
             hf_raise_for_status(response)
             if response.headers.get("Content-Length") != str(stop - first) or (first and response.status_code != 206):

@@ -1,5 +1,6 @@
 """What a run starts from, and how it knows that again."""
 
+import json
 import math
 from dataclasses import asdict
 from pathlib import Path
@@ -52,11 +53,8 @@ def digests(source: ModelFiles, corpus: Corpus, adapter: Adapter | None) -> dict
 def config_of(spec: ModelSpec) -> dict[str, object]:
     """The spec as flat JSON, such as {"attention.heads": 8}. Some of it, like `norm_eps`, shows in no tensor."""
     config: dict[str, object] = {}
-    for name, value in asdict(spec).items():
-        if isinstance(value, dict):
-            config |= {f"{name}.{key}": each for key, each in value.items()}
-        else:
-            config[name] = list(value) if isinstance(value, tuple) else value
+    for name, value in json.loads(json.dumps(asdict(spec))).items():
+        config |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
     return config
 
 

@@ -1,6 +1,5 @@
 """Damaged files either load or raise ModelError, in little time and memory."""
 
-import copy
 import json
 import os
 import random
@@ -64,7 +63,7 @@ def loads(path, *, weights=True, tokenizer=True):
 
 def scrambled(document, rng):
     """A copy with one value replaced, at any depth."""
-    document = parent = copy.deepcopy(document)
+    document = parent = json.loads(json.dumps(document))
     while True:
         key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
         if not (isinstance(parent[key], dict | list) and parent[key] and rng.random() < 0.8):

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from deltaloom.chat.parser import ReplyParser
+from deltaloom.errors import RequestError
 from tests.chat.steering import tool
 
 CALLING = {"tools": [tool("f", {"p": {"enum": ["a", 1]}})], "tool_choice": "required"}
+STRICT = {"tools": [{"function": each["function"] | {"strict": True}} for each in CALLING["tools"]]}
 
 
 def test_a_free_reply_has_no_guide(tiny):
@@ -50,14 +52,29 @@ def test_a_required_call_opens_with_its_own_token(tiny):
     assert allowed.tolist() == tiny.tokenizer.encode("<tool_call>")
 
 
-@pytest.mark.parametrize("settings", [{}, {"regex": "[ab]{1,3}c?"}, {"json_schema": {"type": "boolean"}}, CALLING])
+@pytest.mark.parametrize("opening", ["", "I look.\n\n", "<think>a <tool_call></think>\n\n"])
+def test_with_a_strict_tool_text_is_free_and_a_call_is_not(tiny, opening):
+    call = "<tool_call>\n<function=f>\n<parameter=p>\na\n</parameter>\n</function>\n</tool_call>"
+    endings = "", call, call.replace("\na\n", "\nb\n"), call.replace("=f", "=g")
+    assert [tiny.accepts(opening + ending, **STRICT) for ending in endings] == [True, True, False, False]
+
+
+def test_a_strict_tool_is_refused_where_no_token_opens_a_call(tiny, monkeypatch):
+    monkeypatch.setattr(tiny.guides, "call_token", [])
+    with pytest.raises(RequestError, match="leave strict out"):
+        tiny.guide(**STRICT)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"regex": "[ab]{1,3}c?"}, {"json_schema": {"type": "boolean"}}, CALLING, STRICT]
+)
 def test_drafts_that_are_taken_back_leave_no_trace(tiny, settings):
     """Drafts cross the end of the reasoning and the end of the answer, as a drafter's do."""
-    rng, (closing,) = random.Random(0), tiny.tokenizer.encode("</think>")
+    rng, tags = random.Random(0), tiny.tokenizer.encode("</think><tool_call>")
 
     def step(guide):
-        allowed = tiny.allowed(guide)
-        token = closing if allowed[closing] and rng.random() < 0.2 else int(rng.choice(np.flatnonzero(allowed)))
+        allowed, tag = tiny.allowed(guide), rng.choice(tags)
+        token = tag if allowed[tag] and rng.random() < 0.2 else int(rng.choice(np.flatnonzero(allowed)))
         guide.advance(token)
         return token
 

@@ -166,13 +166,22 @@ def test_a_control_token_stays_text_even_when_typed_in_parts(encoder_for, tiny_t
 
 
 def test_history_may_use_either_spelling_of_reasoning_and_arguments(any_template):
-    encoder = any_template
-
     def history(key, arguments):
         calls = [{"function": {"name": "f", "arguments": arguments}}]
-        return encoder.encode([*HELLO, {"role": "assistant", key: "Hm.", "tool_calls": calls}], {})
+        return any_template.encode([*HELLO, {"role": "assistant", key: "Hm.", "tool_calls": calls}], {})
 
     assert history("reasoning", '{"a": 1}') == history("reasoning_content", {"a": 1}) != history("other", {"a": 1})
+
+
+def test_tools_and_calls_may_be_flat(any_template):
+    def prompt(form):
+        calls = [form({"name": "f", "arguments": {"a": 1}})]
+        return any_template.encode(
+            [*HELLO, {"role": "assistant", "tool_calls": calls}], {"tools": [form({"name": "f"})]}
+        )
+
+    nested = prompt(lambda function: {"type": "function", "function": function})
+    assert prompt(dict) == prompt(lambda function: {"type": "function", **function}) == nested
 
 
 def test_arguments_that_were_cut_short_are_shown_as_they_came(any_template, tiny_tokenizer):
@@ -233,3 +242,26 @@ def test_a_template_that_is_not_jinja_is_refused(encoder_for, source, message):
 def test_a_template_saved_on_windows_gives_the_same_prompt(encoder, encoder_for, tiny_checkpoint):
     saved = encoder_for("\ufeff" + tiny_checkpoint.chat_template.replace("\n", "\r\n"))
     assert saved.encode(HELLO, {}) == encoder.encode(HELLO, {})
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [
+        "{% set many = range(99999) %}{% for a in many %}{% for b in many if false %}{% endfor %}{% endfor %}",
+        "{% macro twice(n) %}{% if n %}{{ twice(n - 1) }}{{ twice(n - 1) }}{% endif %}{% endmacro %}{{ twice(50) }}",
+        "{% for x in [0, 1] recursive %}{{ loop([0, 1]) if loop.depth < 50 }}{% endfor %}",
+    ],
+    ids=["loops", "a macro", "a recursive loop"],
+)
+def test_a_template_that_runs_on_is_stopped_at_the_start_or_for_its_request(encoder_for, monkeypatch, endless):
+    sometimes = encoder_for("{% if go %}" + endless + "{% endif %}")
+    monkeypatch.setattr("deltaloom.chat.template.MOST_SECONDS", 0.02)
+    with pytest.raises(RequestError, match="more than the limit"):
+        sometimes.encode(HELLO, {"template_kwargs": {"go": True}})
+    with pytest.raises(ModelError, match="more than the limit"):
+        encoder_for(endless)
+
+
+def test_a_timed_loop_still_knows_its_place():
+    source = "{% for x in 'abc' %}{{ loop.revindex }}{{ loop.nextitem }}{{ '.' if loop.last }}{% endfor %}"
+    assert ChatTemplate(source + "{% for x in absent %}{% else %}!{% endfor %}", {}).render({}) == "3b2c1.!"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from deltaloom.chat.parser import FUNCTION
-from deltaloom.chat.template import ChatTemplate
-from deltaloom.errors import RequestError
+from deltaloom.chat.template import ChatTemplate, SlowTemplateError
+from deltaloom.errors import ModelError, RequestError
 from deltaloom.options import Effort
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)[1:]  # "none" is no level: it turns thinking off.
@@ -34,6 +34,8 @@ def probe(template: ChatTemplate) -> Dialect:
         messages = [{"role": "user", "content": "Hello"}, *more]
         try:
             return template.render({"messages": messages, "tools": None, "add_generation_prompt": True, **variables})
+        except SlowTemplateError as error:
+            raise ModelError(f"{error}, on a short conversation; use another template") from None
         except RequestError:
             return ""
 

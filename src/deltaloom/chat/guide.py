@@ -34,6 +34,7 @@ class _Answer:
     closing: Mask  # The same, for the last character of a `</think>` that is spelt out.
     ended: Mask
     opening: Mask | None  # A call's own token. A model that would rather not call spells the tag out, and is lost.
+    trigger: int | None  # For strict tools: the answer is free until this token opens a call.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,8 @@ class ReplyGuide:
         self._token_bytes, self._stop_tokens = tokenizer.vocabulary.token_bytes, tokenizer.stop_tokens
         self._gap = tuple(tokenizer.encode(ANSWER_GAP))
         self._ending = (*tokenizer.encode(f"\n{THINK_END}"), *self._gap)
-        first = self._reasoning(0) if thinking else _State("answer" if answer else "start")
+        self._shaped = answer is not None and answer.trigger is None  # From its first token.
+        first = self._reasoning(0) if thinking else _State("answer" if self._shaped else "start")
         self._states = deque([first], MOST_DRAFTS + 2)
         self.grammar_bytes = answer.matcher.held_bytes if answer else 0
 
@@ -67,6 +69,8 @@ class ReplyGuide:
             return answer.closing if state.tail.endswith(_CLOSING[:-1]) else answer.reasoning
         if state.phase == "ended":
             return answer.ended
+        if not (state.matched or self._shaped):
+            return None
         return answer.matcher.mask() if state.matched or answer.opening is None else answer.opening
 
     def advance(self, token: int) -> None:
@@ -81,14 +85,14 @@ class ReplyGuide:
 
     def _after(self, state: _State, token: int) -> _State:
         if state.phase == "start":  # Where the template leaves the think block to the model.
-            return self._reasoning(0) if self._token_bytes(token) == _OPENING else _State("answer")
+            return self._reasoning(0) if self._token_bytes(token) == _OPENING else self._after(_State("answer"), token)
         if state.phase == "reasoning":
             if _CLOSING in (text := state.tail + self._token_bytes(token)):
                 return _State("answer", self._gap if self._answer or state.forced else ())
             return self._reasoning(state.spent + 1, text[-len(_CLOSING) :], state.forced[1:])
         if state.forced:
             return replace(state, forced=state.forced[1:])
-        if not self._answer:
+        if not self._answer or not (state.matched or self._shaped or token == self._answer.trigger):
             return state
         if token in self._stop_tokens:
             return replace(state, phase="ended")
@@ -114,19 +118,22 @@ class Guides:
 
     def make(self, settings: Settings, thinking: bool, tools: ToolUse) -> ReplyGuide | None:
         """None if the reply is free. `thinking` says that the prompt has opened a think block."""
-        budget = settings.get("thinking_budget")
+        budget, shaped = settings.get("thinking_budget"), tools.required or is_formatted(settings)
         try:
-            answer = self._answer(settings, tools) if tools.required or is_formatted(settings) else None
+            answer = self._answer(settings, tools, shaped) if shaped or tools.strict else None
         except UnicodeEncodeError:
             raise RequestError("the regex or a tool's name is not valid Unicode: it has a lone surrogate") from None
         if budget is None and not answer:
             return None
         return ReplyGuide(self._tokenizer, self._vocab, thinking, math.inf if budget is None else budget, answer)
 
-    def _answer(self, settings: Settings, tools: ToolUse) -> _Answer:
+    def _answer(self, settings: Settings, tools: ToolUse, shaped: bool) -> _Answer:
+        """Unless the answer is `shaped` from its start, only its calls follow the grammar."""
         from deltaloom.chat.grammar import Grammar
         from deltaloom.chat.matchers import Matchers
 
+        if not (shaped or self.call_token):
+            raise RequestError(f"strict tools need a token for {CALL}, and this model has none; leave strict out")
         grammar, schema, regex = Grammar(), settings.get("json_schema"), settings.get("regex")
         if schema is not None and regex is not None:
             raise RequestError("json_schema and regex cannot go together")
@@ -139,7 +146,7 @@ class Guides:
         with self._lock:
             matchers = self._matchers = self._matchers or Matchers(self._tokenizer, self._vocab)
         opening = mask_of(self.call_token, self._vocab) if tools.required and self.call_token else None
-        return _Answer(matchers.compile(str(grammar)), *self._masks, opening)
+        return _Answer(matchers.compile(str(grammar)), *self._masks, opening, None if shaped else self.call_token[0])
 
     @cached_property
     def _masks(self) -> tuple[Mask, Mask, Mask]:

@@ -16,12 +16,16 @@ ROLES = "system", "developer", "user", "assistant", "tool"
 
 @dataclass(frozen=True)
 class ToolUse:
-    """`schemas` has the parameters of each tool that may be called, by its name. `xml` is the form of a call."""
+    """`schemas` has the parameters of each tool that may be called, by its name. `xml` is the form of a call.
+
+    With `strict`, a call must fit its schema even where none is required.
+    """
 
     schemas: Mapping[str, Any] = field(default_factory=dict)
     required: bool = False
     several: bool = True
     xml: bool = True
+    strict: bool = False
 
 
 def check_messages(messages: Sequence[Message]) -> list[Message]:
@@ -37,25 +41,35 @@ def check_messages(messages: Sequence[Message]) -> list[Message]:
     return checked
 
 
-def tool_use(settings: ChatOptions, xml: bool) -> ToolUse:
-    if not isinstance(tools := settings.get("tools"), list | tuple | None):
+def check_tools(tools: object) -> list[Mapping[str, Any]]:
+    """The tools, each with its function under "function". One that has it there already is not changed."""
+    if not isinstance(tools, list | tuple | None):
         raise RequestError("tools must be a list")
-    functions = [_function(tool, "a tool") for tool in tools or ()]
+    checked = []
+    for tool in tools or ():
+        function = {key: value for key, value in _function(tool, "a tool").items() if key != "type"}
+        checked.append(tool if "function" in tool else {"type": "function", "function": function})
+    return checked
+
+
+def tool_use(settings: ChatOptions, xml: bool) -> ToolUse:
+    functions = [tool["function"] for tool in check_tools(settings.get("tools"))]
     schemas = {function["name"]: function.get("parameters") for function in functions}
     several = settings.get("parallel_tool_calls") is not False
     match settings.get("tool_choice"):
         case None | "auto":
-            return ToolUse(schemas, False, several, xml)
+            strict = any(function.get("strict") is True for function in functions)
+            return ToolUse(schemas, several=several, xml=xml, strict=strict)
         case "none":
             return ToolUse()
         case "required":
             if not schemas:
                 raise RequestError("tool_choice requires a call, but there are no tools")
-            return ToolUse(schemas, True, several, xml)
+            return ToolUse(schemas, required=True, several=several, xml=xml)
         case {"name": str(name)} | {"function": {"name": str(name)}}:
             if name not in schemas:
                 raise RequestError(f"tool_choice names {name!r}, which is not among the tools")
-            return ToolUse({name: schemas[name]}, True, False, xml)
+            return ToolUse({name: schemas[name]}, required=True, several=False, xml=xml)
     raise RequestError('tool_choice must be "auto", "none", "required" or {"name": ...}')
 
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from deltaloom.chat.dialect import probe
-from deltaloom.chat.messages import Message, ToolUse, check_messages, tool_use
+from deltaloom.chat.messages import Message, ToolUse, check_messages, check_tools, tool_use
 from deltaloom.chat.parser import THINK, THINK_END
 from deltaloom.chat.template import ChatTemplate
 from deltaloom.chat.tokens import TurnTokenizer, new_mark
@@ -61,7 +61,6 @@ class PromptEncoder:
         Thinking is on for an answer that has reasoning. A greeting before the first question is no answer, nor is a
         message whose `weight` is 0.
         """
-        tool_use(settings, self._dialect.xml_calls)
         checked = check_messages(messages)
         turns, variables = self._inputs(
             [*map(_split_reasoning, checked)] if self._dialect.reasons else checked, settings
@@ -78,7 +77,8 @@ class PromptEncoder:
 
     def _inputs(self, checked: list[Message], settings: ChatOptions) -> tuple[list[Message], dict[str, Any]]:
         """The messages and the variables, as the template gets them."""
-        variables = {"documents": None, **self._variables(settings), "tools": settings.get("tools") or None}
+        tools = check_tools(settings.get("tools"))
+        variables = {"documents": None, **self._variables(settings), "tools": tools or None}
         try:
             return self._placed(self._turns.marked(checked)), self._turns.marked(variables)
         except RecursionError:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from deltaloom.errors import OptionError
 from deltaloom.machine import allow_restart
+from deltaloom.server.connections import Connection
 
 IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never send on one that is closing.
 
@@ -48,10 +49,19 @@ def url_of(listener: socket.socket) -> str:
 
 def serve_until_stopped(app: ASGIApp, listener: socket.socket, drain_seconds: int, ready: Callable[[], object]) -> None:
     """On SIGTERM or Ctrl-C, takes no new request, gives those in flight `drain_seconds`, and returns."""
+    server = http_server(app, drain_seconds)
+    for number in signal.SIGTERM, signal.SIGINT:  # uvicorn raises it again when done, before the model is closed.
+        signal.signal(number, server.handle_exit)
+    tune_interpreter()
+    listener.listen(server.config.backlog)
+    ready()
+    server.run([listener])
+
+
+def http_server(app: ASGIApp, drain_seconds: int) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        loop="auto",
-        http="h11",
+        http=Connection,
         ws="none",
         log_config=None,
         access_log=False,
@@ -60,13 +70,7 @@ def serve_until_stopped(app: ASGIApp, listener: socket.socket, drain_seconds: in
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=drain_seconds,
     )
-    server = uvicorn.Server(config)
-    for number in signal.SIGTERM, signal.SIGINT:  # uvicorn raises it again when done, before the model is closed.
-        signal.signal(number, server.handle_exit)
-    tune_interpreter()
-    listener.listen(config.backlog)
-    ready()
-    server.run([listener])
+    return uvicorn.Server(config)
 
 
 def tune_interpreter() -> None:

@@ -48,9 +48,12 @@ class Said:
 
 
 class Talk:
-    def __init__(self, server, stream=False, tools=None, system=None, think=False):
+    def __init__(self, server, stream=False, tools=None, system=None, think=False, strict=False):
         self.server, self.stream, self.tools, self.system, self.think = server, stream, tools or {}, system, think
-        self.history = []
+        self.history, self.strict = [], {"strict": True} if strict else {}
+
+    def declared(self, schema_field):
+        return [{"name": name, schema_field: schema, **self.strict} for name, schema in self.tools.items()]
 
     def ask(self, text, **settings):
         self.history.append(user(text))
@@ -73,9 +76,7 @@ class Chat(Talk):
         body = {"model": "any", "messages": system + self.history, "max_tokens": max_tokens, "extra_body": extra}
         body["reasoning_effort"] = effort
         if self.tools:
-            body["tools"] = [
-                {"type": "function", "function": {"name": n, "parameters": p}} for n, p in self.tools.items()
-            ]
+            body["tools"] = [{"type": "function", "function": tool} for tool in self.declared("parameters")]
         if choice:
             body["tool_choice"] = {"type": "function", "function": {"name": choice}} if choice in self.tools else choice
         if schema:
@@ -114,7 +115,7 @@ class Responses(Talk):
         extra["chat_template_kwargs"]["enable_thinking"] = self.think
         body = {"model": "any", "input": self.history, "instructions": self.system, "max_output_tokens": max_tokens}
         body |= {"extra_body": extra, "reasoning": {"effort": effort}}
-        body["tools"] = [{"type": "function", "name": name, "parameters": takes} for name, takes in self.tools.items()]
+        body["tools"] = [{"type": "function", **tool} for tool in self.declared("parameters")]
         if choice:
             body["tool_choice"] = {"type": "function", "name": choice} if choice in self.tools else choice
         if schema:
@@ -157,7 +158,7 @@ class Messages(Talk):
 
     def send(self, max_tokens, choice, schema, effort, extra):
         body = {"model": "any", "messages": self.history, "max_tokens": max_tokens, "extra_body": extra}
-        body["tools"] = [{"name": name, "input_schema": takes} for name, takes in self.tools.items()]
+        body["tools"] = self.declared("input_schema")
         body["output_config"] = {"effort": effort, "format": schema and {"type": "json_schema", "schema": schema}}
         if self.system:
             body["system"] = self.system

@@ -42,6 +42,7 @@ def test_only_an_allowed_origin_gets_cors(keyed):
     answer = keyed.http.post("/v1/messages", json=HELLO, headers={"origin": PAGE, "x-api-key": "sesame"})
     for response in preflight, answer:
         assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, PAGE)
+    assert {"retry-after", "request-id"} <= set(answer.headers["access-control-expose-headers"].split(", "))
     refusal(keyed.http.post("/v1/messages", json=HELLO, headers={"origin": f"{PAGE}.evil", "x-api-key": "sesame"}), 403)
 
 

@@ -1,6 +1,10 @@
 """What is particular to Anthropic's API."""
 
-from tests.server.running import serving
+from starlette.testclient import TestClient
+
+from deltaloom import LLM
+from deltaloom.server.app import create_app
+from deltaloom.server.dialects.messages import CountBody
 from tests.server.talk import CONTEXT, TOOLS, WEATHER, Messages, user, words
 
 GREEDY = {"model": "any", "max_tokens": 40, "extra_body": {"temperature": 0}}
@@ -49,22 +53,26 @@ def test_a_history_that_ends_in_a_call_can_be_counted(server):
 
 
 def test_a_full_context_is_told_from_max_tokens():
-    with serving("--context", 32) as small:
-        body = {"model": "any", "messages": [user("Hello")], "extra_body": {"ignore_eos": True}}
-        reasons = [small.anthropic.messages.create(**body, max_tokens=most).stop_reason for most in (2, 99)]
-    assert reasons == ["max_tokens", "model_context_window_exceeded"]
+    body = {"messages": [user("Hello")], "ignore_eos": True}
+    with LLM("demo", context=32) as llm, TestClient(create_app(llm), "http://localhost") as client:
+        answers = [client.post("/v1/messages", json=body | {"max_tokens": most}).json() for most in (0, 2, 99)]
+    assert [each["stop_reason"] for each in answers] == ["max_tokens", "max_tokens", "model_context_window_exceeded"]
 
 
-def test_results_are_shown_in_the_order_of_their_calls(server):
-    def ask(*order):
-        calls = [{"type": "tool_use", "id": name, "name": "read_file", "input": {"path": name}} for name in "ab"]
-        results = [{"type": "tool_result", "tool_use_id": name, "content": words(name, 100)} for name in order]
-        talk = Messages(server, tools=TOOLS)
-        talk.history = [user("Read both."), {"role": "assistant", "content": calls}, user(results)]
-        return talk.go(max_tokens=1)
+def read(*turns):
+    return CountBody(messages=turns).prompt()
 
-    first = ask("a", "b")
-    assert ask("b", "a").cached_tokens >= first.prompt_tokens - 10
+
+def test_neighbouring_turns_of_the_assistants_are_one():
+    blocks = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "1,"}, {"type": "text", "text": " 2"}]
+    apart = [{"role": "assistant", "content": content} for content in (blocks[:1], "1,", blocks[2:])]
+    assert read(user("Count."), *apart) == read(user("Count."), {"role": "assistant", "content": blocks})
+
+
+def test_the_model_is_told_that_a_tool_failed():
+    marks = {"is_error": True}, {"status": "failed"}, {"is_error": False}
+    messages, _ = read(user([{"type": "tool_result", "tool_use_id": "a", "content": "2", **mark} for mark in marks]))
+    assert [message["content"] for message in messages] == ["Error: 2", "Error: 2", "2"]
 
 
 def test_a_hosted_tool_is_skipped_with_a_warning(server):

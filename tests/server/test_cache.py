@@ -29,7 +29,7 @@ def ask(cold):
         settings = SAMPLED | settings
         answer = server.post("/v1/chat/completions", messages=messages, reasoning_effort="none", **settings)
         message, usage = answer["choices"][0]["message"], answer["usage"]
-        assert message == cold.chat(messages, think=False, **settings).message
+        assert message == cold.chat(messages, think=False, **settings).message | {"refusal": None}
         return [*messages, message], usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
 
     return ask
@@ -112,15 +112,15 @@ def test_prompts_that_end_around_a_block_edge_equal_cold(request, cold, block, w
             assert answer["choices"][0]["text"] == cold.generate(prompt, **SAMPLED).text
 
 
-def test_a_prefill_stops_when_its_client_leaves_and_the_retry_reuses_it(server, cold, system):
-    start, body = len(server.log), {"prompt": " ".join([system] * 4), **SAMPLED}
-    with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
-        found = (re.fullmatch(r": prefill (\d+)/(\d+)", line) for line in response.iter_lines())
-        done, total = next(map(int, each.groups()) for each in found if each and int(each[1]) > 1000)
-    server.logged(r" 499 .* completion=0 .*finish=cancelled", start)
-    answer = server.post("/v1/completions", **body)
-    assert done <= answer["usage"]["prompt_tokens_details"]["cached_tokens"] < total - 1000
-    assert answer["choices"][0]["text"] == cold.generate(body["prompt"], **SAMPLED).text
+def test_a_prefill_stops_when_its_client_leaves_and_the_retry_reuses_it(scripted, ask, system):
+    start, messages = len(scripted.log), [user(system)]
+    body = {"messages": messages, "reasoning_effort": "none", "chat_template_kwargs": {"hold_at": 1000}, "stream": True}
+    with scripted.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        found = (re.fullmatch(r": prefill (\d+)/\d+", line) for line in response.iter_lines())
+        done = next(int(each[1]) for each in found if each and int(each[1]) >= 1000)
+    scripted.logged(r" 499 .* completion=0 .*finish=cancelled", start)
+    _, length, cached = ask(scripted, messages)
+    assert cached == done < length - 500
 
 
 @pytest.mark.parametrize("place", ["after a turn", "after a result", "last"])

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.server.talk import CONTEXT, TOOLS, WEATHER, streamed_response, user
+from tests.server.talk import CONTEXT, TOOLS, WEATHER, streamed_response, user, words
 
 PLAIN = {"model": "any", "temperature": 0, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
 
@@ -25,9 +25,36 @@ def test_every_sampling_field_reaches_the_model(server, cold):
 def test_fields_that_real_clients_add_are_let_through(server):
     extras = {"user": "x", "store": False, "metadata": {"a": "b"}, "prompt_cache_key": "k", "top_k": -1, "stop": []}
     extras |= {"tools": [], "seed": None, "stream_options": None, "keep_alive": "5m", "max_completion_tokens": 3}
-    extras |= {"functions": [], "grammar": ""}
+    extras |= {"functions": [], "grammar": "", "modalities": ["text"], "audio": None, "temperature": 0}
     message = user([{"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}])
     assert server.post("/v1/chat/completions", messages=[message], **extras)["usage"]["completion_tokens"] == 3
+
+
+def test_web_search_is_skipped_with_a_warning(server):
+    start = len(server.log)
+    server.openai.chat.completions.create(messages=[user("Hello")], web_search_options={}, max_tokens=1, **PLAIN)
+    assert server.logged(r"WARNING /v1/chat/completions 200 .* skipped_tools=web_search\n", start)
+
+
+def test_a_past_refusal_is_what_the_assistant_said(server):
+    def tokens(**said):
+        return server.post("/tokenize", messages=[user("?"), {"role": "assistant", **said}, user("?")])["tokens"]
+
+    assert tokens(content=None, refusal="No.") == tokens(content="No.")
+
+
+def test_fields_that_are_always_there_at_openai_are_null_and_not_absent(server):
+    (choice,) = server.post("/v1/chat/completions", messages=[user("Hello")], logprobs=True, max_tokens=1)["choices"]
+    assert choice["message"]["refusal"] is choice["logprobs"]["refusal"] is None
+    response = server.post("/v1/responses", input="Hello", max_output_tokens=1)
+    assert {response[name] for name in ("instructions", "metadata", "temperature", "top_p", "error")} == {None}
+
+
+def test_prewarming_fills_the_cache_and_generates_nothing(server):
+    body = PLAIN | {"input": words("prewarm", 200)}
+    warm = server.openai.responses.create(prompt_cache_options={"prewarm": True}, **body)
+    assert (warm.output, warm.usage.output_tokens) == ([], 0)
+    assert server.openai.responses.create(max_output_tokens=1, **body).usage.input_tokens_details.cached_tokens >= 200
 
 
 def test_n_choices_count_up_from_the_seed_and_pay_for_one_prompt(server, cold, stream):

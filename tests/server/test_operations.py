@@ -19,9 +19,10 @@ from deltaloom.server import answer, service
 from deltaloom.server.app import create_app
 from deltaloom.server.backlog import MOST_CHOICES
 from deltaloom.server.generation import Generation
+from deltaloom.server.visits import Visit
 from tests.server.running import serving
-from tests.server.talk import CONTEXT, TOOLS, user, words
-from tests.server.test_refusals import HELLO, refusal
+from tests.server.talk import CONTEXT, user, words
+from tests.server.test_refusals import BAD_REQUEST, HELLO, refusal
 
 ENDLESS = {"prompt": "Once", "max_tokens": None, "ignore_eos": True}
 
@@ -39,14 +40,15 @@ def unread(server, body):
 
 
 def in_process(llm, body, send, then=(), path="/v1/completions"):
-    """One request to the app itself, whose client sends the messages `then` after its body."""
+    """One request to the app itself, whose client sends the messages `then` after its body. Gives its scope."""
     inbox = [{"type": "http.request", "body": json.dumps(body).encode()}, *then]
-    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": [(b"host", b"localhost")]}
 
     async def receive():
         return inbox.pop(0) if inbox else await asyncio.Future()
 
-    asyncio.run(create_app(llm)(scope | {"headers": [(b"host", b"localhost")]}, receive, send))
+    asyncio.run(create_app(llm)(scope, receive, send))
+    return scope
 
 
 def test_metrics_have_the_op_counters(scripted, cold):
@@ -82,27 +84,18 @@ def test_a_request_logs_one_line_with_none_of_its_text(server):
     server.http.get(f"/{secret}%0A")
     server.logged("other 404", start)
     first, second, _ = server.log[start:].splitlines()
-    assert re.search(r"INFO /v1/chat/completions 200 \S+s prompt=\d+ cached=\d+ completion=1 .* finish=length$", first)
+    assert re.search(r"INFO /v1/chat/completions 200 \S+s id=\w+ prompt=\d+ .* completion=1 .* finish=length$", first)
     assert "/v1/messages 400" in second
     assert secret not in server.log + server.http.get("/metrics").text
 
 
-def test_a_long_prefill_sends_events_and_progress(server, dialect):
-    text = words(dialect.path, 3000)
-    body = HELLO | {"messages": [user(text)], "input": text, "stream": True}
-    progress = re.findall(
-        r"\n: prefill (\d+)/\d+\n(?:event: .*\n)?data: {", server.http.post(dialect.path, json=body).text
-    )
-    assert len(set(progress)) > 1
-
-
-def test_a_long_tool_call_sends_events_meanwhile(scripted):
-    call = f"<tool_call>\n<function=read_file>\n<parameter=path>\n{words(1, 3000)}\n</parameter>\n</function>"
-    tools = [{"name": name, "input_schema": takes} for name, takes in TOOLS.items()]
-    script = {"script": f"I look.\n\n{call}\n</tool_call><|im_end|>"}
-    body = {"messages": [user("?")], "tools": tools, "chat_template_kwargs": script, "stream": True}
-    events = scripted.http.post("/v1/messages", json=body).text
-    assert "event: ping" in events[events.rindex("text_delta") : events.index('"tool_use"')]
+def test_each_client_finds_the_id_that_its_request_is_logged_under(server):
+    for create in server.openai.chat.completions.create, server.anthropic.messages.create:
+        answer = create(model="any", messages=[user("Hello")], max_tokens=1)
+        with pytest.raises(BAD_REQUEST) as refused:
+            create(model="any", messages=[], max_tokens=1)
+        assert server.logged(rf" 200 \S+ id={answer._request_id} ")
+        assert server.logged(rf" 400 \S+ id={refused.value.request_id}\n")
 
 
 def test_a_client_that_leaves_cancels_its_work(server, stream):
@@ -178,6 +171,11 @@ def test_a_request_leaves_nothing_for_the_garbage_collector(cold, stream, then):
         assert alive() == before
     finally:
         gc.enable()
+
+
+def test_a_scope_that_an_idle_connection_keeps_holds_no_reply(cold):
+    scope = in_process(cold, {"prompt": "Once", "max_tokens": 1, "logprobs": 20}, AsyncMock())
+    assert "route" in scope and not any(isinstance(value, Visit) for value in scope.values())
 
 
 def test_a_poll_does_not_wait_for_a_burst_of_requests_to_start(cold):

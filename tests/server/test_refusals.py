@@ -22,8 +22,11 @@ def refusal(response, status):
     assert response.status_code == status, body
     if response.url.path.startswith("/v1/messages"):
         assert (body["type"], body["error"].keys()) == ("error", {"type", "message"})
+        if status != 413:  # Anthropic documents its type, which its client lacks.
+            anthropic.types.ErrorResponse.model_validate(body, strict=True)
     else:
         assert (body.keys(), body["error"].keys()) == ({"error"}, {"message", "type", "param", "code"})
+        openai.types.ErrorObject.model_validate(body["error"], strict=True)
     return body["error"]["message"]
 
 
@@ -82,6 +85,16 @@ def test_a_setting_out_of_range_is_refused_before_a_stream_begins(server, path, 
         ("/v1/chat/completions", {"tool_choice": "any"}, "an object; or: Input should be 'auto'"),
         ("/v1/chat/completions", {"n": 129}, "128"),
         ("/v1/chat/completions", {"functions": [{"name": "f"}]}, "functions"),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]},
+            "function_call",
+        ),
+        ("/v1/chat/completions", {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "0.audio"),
+        ("/v1/chat/completions", {"modalities": ["text", "audio"]}, "modalities"),
+        ("/v1/chat/completions", {"audio": {"voice": "a", "format": "wav"}}, "audio"),
+        ("/v1/chat/completions", {"moderation": {"model": "a"}}, "moderation"),
+        ("/v1/chat/completions", {"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
         ("/v1/chat/completions", {"response_format": {"type": "json_schema"}}, "schema"),
         ("/v1/chat/completions", {"grammar": 'root ::= "a"'}, "grammar"),
         ("/v1/chat/completions", {"structured_outputs": {"choice": ["a"]}}, "choice"),
@@ -90,6 +103,11 @@ def test_a_setting_out_of_range_is_refused_before_a_stream_begins(server, path, 
         ("/v1/completions", {"prompt": ["a", "b"], "n": 65}, "128"),
         ("/v1/completions", {"prompt": [1, -1]}, "out of range"),
         ("/v1/completions", {"prompt": [1] * 16_000, "n": 128}, "fewer at a time"),
+        ("/v1/completions", {"best_of": 3, "n": 2}, "best_of"),
+        ("/v1/messages", {"thread": {"type": "continue"}}, "whole conversation"),
+        ("/v1/messages", {"compaction": {"type": "summarize"}}, "compaction"),
+        ("/v1/responses", {"prompt": {"id": "pmpt_1"}}, "saved prompt"),
+        ("/v1/responses", {"moderation": {"model": "a"}}, "moderation"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "whole conversation"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
         ("/tokenize", {"messages": None, "prompt": "a " * 200_000}, "in parts"),

@@ -1,11 +1,12 @@
 """Reasoning, tools and grammars, in every chat dialect."""
 
 import json
+import re
 
 import jsonschema
 import pytest
 
-from tests.server.talk import TOOLS, WEATHER, Chat, takes, user
+from tests.server.talk import TOOLS, WEATHER, Chat, takes, user, words
 
 END = "<|im_end|>"
 
@@ -92,6 +93,38 @@ def test_a_forced_call_is_valid(server, dialect, think, choice):
     for name, arguments in said.calls:
         assert choice in ("required", name)
         jsonschema.validate(arguments, tools[name])
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_a_strict_tool_is_called_only_as_its_schema_says_and_need_not_be_called(server, dialect, think):
+    in_rome = {**takes(), "properties": {"city": {"const": "Rome"}}, "required": ["city"]}
+    tools = TOOLS | {"get_weather": in_rome}
+    loose, strict = (dialect(server, tools=tools, think=think, strict=strict).ask(WEATHER) for strict in (False, True))
+    assert loose.calls and loose.calls != strict.calls == [("get_weather", {"city": "Rome"})]
+    greeting = dialect(server, tools=tools, think=think, strict=True).ask("Hello")
+    assert (greeting.text, greeting.calls) == ("Hello! I am a tiny test model.", [])
+
+
+def test_results_are_shown_in_the_order_of_their_calls(scripted, dialect):
+    def ask(order):
+        talk = dialect(scripted, tools=TOOLS)
+        said = talk.ask("?", script=f"{call('read_file', path='a')}\n{call('read_file', path='b')}{END}")
+        for place in order:
+            talk.result(said.call_ids[place], words(f"{dialect.path}{place}", 200))
+        return talk.go(max_tokens=1)
+
+    first = ask([0, 1])
+    assert ask([1, 0]).cached_tokens >= first.prompt_tokens - 10
+
+
+@pytest.mark.parametrize(("calls", "results"), [("ab", "xa"), ("aab", "baa"), ([[], None], "ba")])
+def test_results_whose_ids_do_not_tell_their_calls_stay_as_they_were_sent(server, calls, results):
+    asked = {"role": "assistant", "tool_calls": [{"id": each, "function": {"name": "f"}} for each in calls]}
+    told = [{"role": "tool", "tool_call_id": each, "content": f"[{at}]"} for at, each in enumerate(results)]
+    tokens = server.post("/tokenize", messages=[user("?"), asked, *told])["tokens"]
+    assert re.findall(r"\[\d]", server.post("/detokenize", tokens=tokens)["prompt"]) == [
+        each["content"] for each in told
+    ]
 
 
 def test_tool_choice_none_makes_no_call(server, dialect):

@@ -77,8 +77,8 @@ class Answer(Response):
         while not generation.over:
             await self._write(send, map(frame, events))
             if monotonic() >= self._last_sent + keep_alive:  # A queue, a prefill, or a tool call, which is sent whole.
-                comment = b": prefill %d/%d\n" % generation.progress if generation.progress else b""
-                await self._send(send, comment + b"".join(map(frame, writer.ping())))
+                comments = [b": prefill %d/%d\n" % progress] if (progress := generation.progress) else []
+                await self._write(send, chain(comments, map(frame, writer.ping())))
             pieces = await generation.pieces(self._last_sent + keep_alive - monotonic())
             events = chain.from_iterable(starmap(writer.piece, pieces))
         if isinstance(generation.error, ClientDisconnect):

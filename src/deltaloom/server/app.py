@@ -1,6 +1,5 @@
 """The routes, and the one function that makes an ASGI app of a model."""
 
-import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -29,7 +28,7 @@ from deltaloom.server.job import Json
 from deltaloom.server.metrics import Metrics
 from deltaloom.server.relay import PERIOD
 from deltaloom.server.service import Service
-from deltaloom.server.visits import Visit, Visits, log_visit
+from deltaloom.server.visits import ID_HEADERS, Visit, Visits, log_visit
 
 GENERATIONS: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,
@@ -95,7 +94,13 @@ def guard(app: Starlette, access: Access, backlog: Backlog, ended: Callable[[str
     app.add_middleware(Gate, access)
     app.add_middleware(Visits, backlog, ended, _PATHS)
     if access.origins:  # Outermost, so that a page can read its errors too.
-        app.add_middleware(CORSMiddleware, list(access.origins), allow_methods=["GET", "POST"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            list(access.origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", *ID_HEADERS],
+        )
 
 
 class _Api(FastAPI):
@@ -118,14 +123,8 @@ def _post(app: FastAPI, path: str, kind: type[BaseModel], handle: Callable[[Requ
 
 def _model_card(llm: LLM, name: str) -> Json:
     """With the fields of both OpenAI's and Anthropic's, and vLLM's for the context and for an adapter's base."""
-    now = int(time.time())
-    openai = {"id": name, "object": "model", "created": now, "owned_by": "deltaloom", "max_model_len": llm.context}
-    anthropic = {"type": "model", "display_name": name, "lifecycle": "active", "max_input_tokens": llm.context}
-    return (
-        openai
-        | anthropic
-        | {
-            "parent": llm.name if name in llm.adapters else None,
-            "created_at": datetime.fromtimestamp(now, UTC).isoformat(),
-        }
-    )
+    now = datetime.now(UTC).replace(microsecond=0)
+    openai = {"id": name, "object": "model", "created": int(now.timestamp()), "owned_by": "deltaloom"}
+    anthropic = {"type": "model", "display_name": name, "created_at": now.isoformat(), "lifecycle": "active"}
+    contexts = {"max_input_tokens": llm.context, "max_model_len": llm.context}
+    return openai | anthropic | contexts | {"parent": llm.name if name in llm.adapters else None}

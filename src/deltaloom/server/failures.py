@@ -45,6 +45,11 @@ class ApiError(DeltaloomError):
         opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
         return {"type": "error", "error": {"type": self._type("api_error"), "message": opening + self.message}}
 
+    def as_responses_event(self, number: int) -> dict[str, Any]:
+        """The flat fields are the published ones, but OpenAI's client raises only for one named "error"."""
+        fields = {"code": self.code, "message": self.message, "param": self.param, "sequence_number": number}
+        return {"type": "error", **fields, **self.as_openai()}
+
     def response(self, path: str) -> JSONResponse:
         body = self.as_anthropic() if path.startswith("/v1/messages") else self.as_openai()
         return JSONResponse(body, self.status, self.headers)

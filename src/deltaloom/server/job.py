@@ -1,5 +1,6 @@
 """The one request that every dialect becomes, and the way back."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from deltaloom.server.failures import ApiError
 
 Json = dict[str, Any]  # In an answer, any iterable stands for an array.
 Event = Json | str  # The data of a server-sent event. One with a "type" is named after it.
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 class Writer(ABC):
@@ -29,7 +34,7 @@ class Writer(ABC):
 
     @abstractmethod
     def ping(self) -> Iterable[Event]:
-        """An event that adds nothing. A comment will not do: some clients' idle timers never see one."""
+        """Events that add nothing. A comment will not do: some clients' idle timers never see one."""
 
     @abstractmethod
     def closing(self, replies: Sequence[Reply]) -> Iterable[Event]: ...

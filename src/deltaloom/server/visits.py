@@ -14,20 +14,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from deltaloom.chat.reply import Reply
 from deltaloom.server.backlog import Backlog, Hold
 from deltaloom.server.failures import ApiError, explain, log
+from deltaloom.server.job import new_id
 
 CLIENT_LEFT = 499  # As nginx logs it.
 POLLED = "/health", "/metrics"  # Logged only when they fail.
+ID_HEADERS = "x-request-id", "request-id"  # OpenAI's and Anthropic's.
 
 
 @dataclass
 class Visit:
     hold: Hold
+    id: str = field(default_factory=lambda: new_id("req_"))
     arrived: float = field(default_factory=perf_counter)
     status: int | None = None
     prepare_seconds: float = 0  # From its arrival until it was ready for the engine.
     replies: Sequence[Reply] = ()
     skipped_tools: Sequence[str] = ()
-    relayed: bool = False  # A fleet's replica answered it.
+    relayed: bool = False  # A fleet's replica answered it, under an id of its own.
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,9 @@ class Visits:
         visit = scope["visit"] = Visit(Hold(self.backlog))
 
         async def noting(message: Message) -> None:
-            visit.status = message.get("status", visit.status)
+            if message["type"] == "http.response.start":
+                ids = [] if visit.relayed else [(name.encode(), visit.id.encode()) for name in ID_HEADERS]
+                visit.status, message = message["status"], {**message, "headers": [*message["headers"], *ids]}
             await send(message)
 
         try:
@@ -62,11 +67,11 @@ class Visits:
                 visit.status = CLIENT_LEFT
                 return
             failure = explain(error) if isinstance(error, Exception) else ApiError(503, "the server is stopping")
-            begun = visit.status is not None
+            if visit.status is None:
+                await failure.response(scope["path"])(scope, receive, noting)
             visit.status = failure.status
-            if not begun:
-                await failure.response(scope["path"])(scope, receive, send)
         finally:
+            del scope["visit"]  # An idle connection keeps its last scope, and would keep the replies with it.
             visit.hold.release()
             visit.status = visit.status or CLIENT_LEFT
             self.ended(scope["path"] if scope["path"] in self.paths else "other", visit)
@@ -84,7 +89,7 @@ def show_log() -> None:
 
 
 def _facts(visit: Visit) -> str:
-    facts: dict[str, object] = {}
+    facts: dict[str, object] = {"id": visit.id}
     if replies := visit.replies:
         for name in "prompt", "cached", "completion", "drafted", "accepted":
             facts[name] = sum(getattr(reply.usage, f"{name}_tokens") for reply in replies)

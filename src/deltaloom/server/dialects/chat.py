@@ -12,18 +12,10 @@ from deltaloom.engine.scores import Score
 from deltaloom.errors import RequestError
 from deltaloom.llm import LLM
 from deltaloom.server.dialects.choices import ChoicesBody, ChoicesWriter
-from deltaloom.server.dialects.fields import (
-    Content,
-    Many,
-    Schema,
-    TemplateFields,
-    Unsupported,
-    arguments_text,
-    new_id,
-    text_of,
-)
+from deltaloom.server.dialects.fields import Content, Many, Schema, TemplateFields, Unsupported, text_of
 from deltaloom.server.dialects.scores import ScoreEntries
-from deltaloom.server.job import Event, Job, Json
+from deltaloom.server.dialects.tools import arguments_text, in_call_order
+from deltaloom.server.job import Event, Job, Json, new_id
 
 
 class ChatMessage(BaseModel):
@@ -34,9 +26,16 @@ class ChatMessage(BaseModel):
     reasoning: str | None = None
     tool_calls: Many[Json] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: Unsupported = None
+    audio: Unsupported = None
 
     def as_message(self) -> Json:
-        return vars(self) | {"content": None if self.content is None else text_of(self.content)}
+        return vars(self) | {"content": self.refusal if self.content is None else text_of(self.content)}
+
+
+def chat_messages(messages: Sequence[ChatMessage]) -> list[Json]:
+    return in_call_order([message.as_message() for message in messages])
 
 
 class Named(BaseModel):
@@ -73,6 +72,9 @@ class ChatBody(ChoicesBody, ChatPrompt):
     parallel_tool_calls: bool | None = None
     thinking_budget: int | None = Field(None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget"))
     functions: Unsupported = None  # The form before `tools`.
+    web_search_options: Json | None = None
+    modalities: Many[Literal["text"]] | None = None
+    audio: Unsupported = None
 
     def job(self, llm: LLM) -> Job:
         choice = self.tool_choice
@@ -84,8 +86,8 @@ class ChatBody(ChoicesBody, ChatPrompt):
             "thinking_budget": self.thinking_budget,
         }
         settings |= self.sampling() | self.answer_format() | self.prompt_settings()
-        messages = [message.as_message() for message in self.messages]
-        return Job([messages], settings, ChatWriter(llm, self), bool(self.stream), self.n or 1)
+        messages, skipped = chat_messages(self.messages), [] if self.web_search_options is None else ["web_search"]
+        return Job([messages], settings, ChatWriter(llm, self), bool(self.stream), self.n or 1, skipped_tools=skipped)
 
 
 class ChatWriter(ChoicesWriter):
@@ -121,14 +123,14 @@ class ChatWriter(ChoicesWriter):
         return self._chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})
 
     def _choice(self, index: int, prompt: Sequence[int], reply: Reply) -> Json:
-        message = reply.message
+        message = reply.message | {"refusal": None}
         if reply.tool_calls:
             message |= {"content": reply.text or None, "tool_calls": [_call(call) for call in reply.tool_calls]}
         logprobs = self._logprobs(reply.scores)
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reply.finish_reason}
 
     def _logprobs(self, scores: Sequence[Score]) -> Json | None:
-        return {"content": ScoreEntries(self._llm, scores)} if self._scored else None
+        return {"content": ScoreEntries(self._llm, scores), "refusal": None} if self._scored else None
 
 
 def _call(call: ToolCall) -> Json:

@@ -9,9 +9,9 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from deltaloom.chat.reply import Reply
 from deltaloom.llm import LLM
-from deltaloom.server.dialects.fields import Format, GenerationBody, Unsupported, new_id
+from deltaloom.server.dialects.fields import Format, GenerationBody, Unsupported
 from deltaloom.server.failures import ApiError
-from deltaloom.server.job import Event, Json, Writer
+from deltaloom.server.job import Event, Json, Writer, new_id
 
 MOST_COPIES = 128  # Choices in one request.
 
@@ -87,7 +87,8 @@ class ChoicesWriter(Writer):
         return [error.as_openai()]
 
     def _chunk(self, *choices: Json) -> Json:
-        return {**self._head, "object": self.CHUNK_OBJECT, "choices": choices}
+        usage = {"usage": None} if self._usage_wanted else {}
+        return {**self._head, "object": self.CHUNK_OBJECT, "choices": choices, **usage}
 
     def _totals(self, replies: Sequence[Reply]) -> Json:
         """`timings` is as llama.cpp has it, for the first choice. Its clients show speeds from it."""

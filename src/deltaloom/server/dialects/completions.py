@@ -26,17 +26,21 @@ class CompletionBody(ChoicesBody):
     max_tokens: int | None = DEFAULT_MAX_TOKENS
     echo: bool | None = None
     logprobs: int | None = None
+    best_of: int | None = None
     suffix: Unsupported = None
 
     def job(self, llm: LLM) -> Job:
+        copies = self.n or 1
+        if (self.best_of or 1) > copies:
+            raise RequestError("best_of is not supported: ask for n choices with logprobs, and choose among them")
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Sequence[Any] = self.prompt if several else [self.prompt]
-        if len(prompts) * (self.n or 1) > MOST_COPIES:
+        if len(prompts) * copies > MOST_COPIES:
             raise RequestError(f"a request may have at most {MOST_COPIES} choices, counting n for each prompt")
         score_prompt = bool(self.echo) and self.logprobs is not None
         settings = {"max_tokens": self.max_tokens, "logprobs": self.logprobs, "score_prompt": score_prompt}
         settings |= self.sampling() | self.answer_format()
-        return Job(prompts, settings, CompletionWriter(llm, self), bool(self.stream), self.n or 1, echo=bool(self.echo))
+        return Job(prompts, settings, CompletionWriter(llm, self), bool(self.stream), copies, echo=bool(self.echo))
 
 
 class CompletionWriter(ChoicesWriter):

@@ -1,16 +1,12 @@
 """What the dialects' bodies share. Unknown fields are ignored, and `LLM.prepare` checks the ranges of numbers."""
 
-import json
-import secrets
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 from pydantic_core import to_json
 
-from deltaloom.chat.calls import ToolCall
 from deltaloom.chat.schemas import MOST_SCHEMA_BYTES
 from deltaloom.errors import RequestError
 from deltaloom.llm import LLM
@@ -69,6 +65,7 @@ class GenerationBody(BaseModel):
     seed: int | None = None
     stop: Stops | Stop | None = None
     ignore_eos: bool | None = None
+    moderation: Unsupported = None
 
     @abstractmethod
     def job(self, llm: LLM) -> Job: ...
@@ -121,30 +118,3 @@ class Format(BaseModel):
 
 def text_of(content: Sequence[Part] | str | None, between: str = "") -> str:
     return content if isinstance(content, str) else between.join(part.as_text() for part in content or ())
-
-
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
-
-
-def past_call(call_id: str | None, name: str, arguments: Any) -> Json:
-    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def in_call_order(messages: Sequence[Json]) -> list[Json]:
-    """Sorts each run of tool results as their calls were. Templates show no ids, so only the order pairs them."""
-    ordered: list[Json] = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(places)))
-    return ordered
-
-
-def arguments_text(call: ToolCall) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)

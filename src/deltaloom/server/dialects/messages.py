@@ -1,7 +1,7 @@
 """/v1/messages and its token count: the request."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -19,12 +19,11 @@ from deltaloom.server.dialects.fields import (
     Schema,
     Stops,
     TemplateFields,
-    function_tool,
-    in_call_order,
-    past_call,
+    Unsupported,
     text_of,
 )
 from deltaloom.server.dialects.messages_writer import MessagesWriter
+from deltaloom.server.dialects.tools import function_tool, in_call_order, past_call
 from deltaloom.server.job import Job, Json
 
 BETWEEN_BLOCKS = "\n\n"
@@ -41,6 +40,8 @@ class Block(Part):
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str | None = None
+    is_error: bool | None = None
+    status: str | None = None
     content: Annotated[Content | Json | None, Field(union_mode="left_to_right")] = None
 
 
@@ -48,17 +49,9 @@ class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: Many[Block] | str
 
-    def as_messages(self) -> Iterator[Json]:
-        if isinstance(self.content, str):
-            yield {"role": self.role, "content": self.content}
-        elif self.role == "assistant":
-            yield _assistant_message(self.content)
-        else:
-            for is_result, blocks in groupby(self.content, lambda block: block.type == "tool_result"):
-                if is_result:
-                    yield from map(_tool_message, blocks)
-                else:
-                    yield {"role": self.role, "content": text_of(list(blocks), BETWEEN_BLOCKS)}
+    @property
+    def blocks(self) -> list[Block]:
+        return [Block(text=self.content)] if isinstance(self.content, str) else self.content
 
 
 class MessagesTool(BaseModel):
@@ -68,6 +61,7 @@ class MessagesTool(BaseModel):
     name: str = ""
     description: str | None = None
     input_schema: Schema | None = None
+    strict: bool | None = None
 
     @property
     def hosted(self) -> bool:
@@ -95,6 +89,10 @@ class OutputConfig(BaseModel):
     format: Format | None = None
 
 
+class Thread(BaseModel):
+    type: str
+
+
 class Conversation(TemplateFields):
     """The fields that decide the prompt."""
 
@@ -109,12 +107,12 @@ class Conversation(TemplateFields):
         """The messages, and their settings. As in Anthropic's API, the model thinks only when it is asked to."""
         system = BILLING.sub("", text_of(self.system, BETWEEN_BLOCKS))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += in_call_order([message for turn in self.messages for message in turn.as_messages()])
+        messages += in_call_order(list(_messages(self.messages)))
         tools = [tool for tool in self.tools or () if not tool.hosted]
         if not all(tool.name for tool in tools):
             raise RequestError('each tool needs a "name"')
         settings = {
-            "tools": [function_tool(tool.name, tool.description, tool.input_schema) for tool in tools],
+            "tools": [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
             "continue_final": self.messages[-1].role == "assistant" and not messages[-1].get("tool_calls"),
         }
         think = self.thinking is not None and self.thinking.type != "disabled"
@@ -128,8 +126,12 @@ class MessagesBody(GenerationBody, Conversation):
     max_tokens: int | None = None
     stop_sequences: Stops | None = None
     output_format: Format | None = None
+    thread: Thread | None = None
+    compaction: Unsupported = None
 
     def job(self, llm: LLM) -> Job:
+        if self.thread and self.thread.type == "continue":
+            raise RequestError("a thread cannot be continued: nothing is stored, so send the whole conversation")
         messages, settings = self.prompt()
         shape = (self.output_config and self.output_config.format) or self.output_format
         settings |= self.sampling() | {
@@ -140,7 +142,7 @@ class MessagesBody(GenerationBody, Conversation):
         settings["stop"] += filter(None, self.stop_sequences or ())
         skipped = [str(tool.type) for tool in self.tools or () if tool.hosted]
         writer = MessagesWriter(self.model or llm.name, self.max_tokens)
-        return Job([messages], settings, writer, bool(self.stream), 1, skipped)
+        return Job([messages], settings, writer, bool(self.stream), skipped_tools=skipped)
 
 
 class CountBody(QueryBody, Conversation):
@@ -149,6 +151,23 @@ class CountBody(QueryBody, Conversation):
     def answer(self, llm: LLM) -> Json:
         messages, settings = self.prompt()
         return {"input_tokens": len(llm.chat_tokens(messages, **settings))}
+
+
+def _messages(turns: Sequence[Turn]) -> Iterator[Json]:
+    """Neighbouring turns of the assistant's are one, as at Anthropic. Others stay apart, which keeps their prefix."""
+    for is_assistant, run in groupby(turns, lambda turn: turn.role == "assistant"):
+        if is_assistant:
+            yield _assistant_message([block for turn in run for block in turn.blocks])
+        else:
+            yield from (message for turn in run for message in _results_and_texts(turn))
+
+
+def _results_and_texts(turn: Turn) -> Iterator[Json]:
+    for is_result, blocks in groupby(turn.blocks, lambda block: block.type == "tool_result"):
+        if is_result:
+            yield from map(_tool_message, blocks)
+        else:
+            yield {"role": turn.role, "content": text_of(list(blocks), BETWEEN_BLOCKS)}
 
 
 def _assistant_message(blocks: list[Block]) -> Json:
@@ -164,4 +183,6 @@ def _assistant_message(blocks: list[Block]) -> Json:
 def _tool_message(block: Block) -> Json:
     if isinstance(block.content, dict):
         raise RequestError("the content of a tool_result must be a string or a list of text blocks")
-    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content, BETWEEN_BLOCKS)}
+    opening = "Error: " if block.is_error or block.status == "failed" else ""  # Templates have no field for it.
+    content = opening + text_of(block.content, BETWEEN_BLOCKS)
+    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}

@@ -6,9 +6,9 @@ from deltaloom.chat.calls import ToolCall
 from deltaloom.chat.reply import Reply
 from deltaloom.engine.scores import Score
 from deltaloom.server.dialects.blocks import BlocksWriter, Kind
-from deltaloom.server.dialects.fields import arguments_text, new_id
+from deltaloom.server.dialects.tools import arguments_text
 from deltaloom.server.failures import ApiError
-from deltaloom.server.job import Event, Json
+from deltaloom.server.job import Event, Json, new_id
 
 SIGNATURE = "unsigned"  # Nothing is verified, but clients drop a thinking block that has no signature.
 

@@ -7,18 +7,10 @@ from pydantic import BaseModel
 
 from deltaloom.errors import RequestError
 from deltaloom.llm import LLM
-from deltaloom.server.dialects.fields import (
-    Content,
-    Format,
-    GenerationBody,
-    Many,
-    TemplateFields,
-    in_call_order,
-    past_call,
-    text_of,
-)
+from deltaloom.server.dialects.fields import Content, Format, GenerationBody, Many, TemplateFields, text_of
 from deltaloom.server.dialects.responses_tools import INPUT, ResponsesTool, Toolbox
 from deltaloom.server.dialects.responses_writer import ResponsesWriter
+from deltaloom.server.dialects.tools import in_call_order, past_call
 from deltaloom.server.job import Job, Json
 
 BETWEEN_PARTS = "\n\n"
@@ -54,6 +46,10 @@ class TextOptions(BaseModel):
     format: Format | None = None
 
 
+class CacheOptions(BaseModel):
+    prewarm: bool | None = None
+
+
 class ResponsesBody(GenerationBody, TemplateFields):
     """OpenAI's responses. Nothing is stored, so each request carries the whole conversation."""
 
@@ -69,14 +65,14 @@ class ResponsesBody(GenerationBody, TemplateFields):
     include: Many[str] | None = None
     top_logprobs: int | None = None
     metadata: Json | None = None
+    prompt_cache_options: CacheOptions | None = None
+    prompt: Json | str | None = None  # An object names a saved one.
     previous_response_id: str | None = None
     conversation: Json | str | None = None
     background: bool | None = None
 
     def job(self, llm: LLM) -> Job:
-        for name in "previous_response_id", "conversation", "background":
-            if getattr(self, name):
-                raise RequestError(f"{name} is not supported: nothing is stored, so send the whole conversation")
+        self._check_stateless()
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         toolbox = Toolbox([*(self.tools or ()), *(tool for item in items for tool in item.tools)])
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -87,8 +83,9 @@ class ResponsesBody(GenerationBody, TemplateFields):
         if isinstance(self.tool_choice, ResponsesChoice):
             choice = {"name": toolbox.shown_name(self.tool_choice.name, self.tool_choice.namespace)}
         scored = "message.output_text.logprobs" in (self.include or ())
+        prewarm = self.prompt_cache_options and self.prompt_cache_options.prewarm
         settings = {
-            "max_tokens": self.max_output_tokens,
+            "max_tokens": 0 if prewarm else self.max_output_tokens,
             "logprobs": (self.top_logprobs or 0) if scored else None,
             "tools": toolbox.functions,
             "tool_choice": choice or self.tool_choice,
@@ -98,13 +95,24 @@ class ResponsesBody(GenerationBody, TemplateFields):
         }
         settings |= self.sampling() | self.template(None, self.reasoning.effort if self.reasoning else None)
         writer = ResponsesWriter(llm, self._echo(llm), toolbox)
-        return Job([messages], settings, writer, bool(self.stream), 1, toolbox.skipped)
+        return Job([messages], settings, writer, bool(self.stream), skipped_tools=toolbox.skipped)
+
+    def _check_stateless(self) -> None:
+        stored = {
+            "previous_response_id": self.previous_response_id,
+            "conversation": self.conversation,
+            "background": self.background,
+            "a saved prompt": isinstance(self.prompt, dict),
+        }
+        for name, used in stored.items():
+            if used:
+                raise RequestError(f"{name} is not supported: nothing is stored, so send the whole conversation")
 
     def _echo(self, llm: LLM) -> Json:
         """The fields that a response repeats."""
-        defaults = {"model": llm.name, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-        names = {*defaults, "instructions", "max_output_tokens", "metadata", "temperature", "top_p"}
-        return defaults | self.model_dump(include=names, exclude_none=True, exclude_unset=True)
+        defaults: Json = {"model": llm.name, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        defaults |= dict.fromkeys(["instructions", "max_output_tokens", "metadata", "temperature", "top_p"])
+        return defaults | self.model_dump(include=set(defaults), exclude_none=True, exclude_unset=True)
 
 
 def _messages(items: Sequence[InputItem], toolbox: Toolbox) -> list[Json]:

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from deltaloom.chat.calls import ToolCall
 from deltaloom.errors import RequestError
-from deltaloom.server.dialects.fields import Many, Schema, arguments_text, function_tool
+from deltaloom.server.dialects.fields import Many, Schema
+from deltaloom.server.dialects.tools import arguments_text, function_tool
 from deltaloom.server.job import Json
 
 INPUT = "input"  # The one parameter of a custom tool, which takes free text.
@@ -27,6 +28,7 @@ class Member(BaseModel, extra="allow"):
     name: str = ""
     description: str | None = None
     parameters: Schema | None = None
+    strict: bool | None = None
     format: InputFormat | None = None
 
 
@@ -89,4 +91,4 @@ def _function(name: str, member: Member, heading: str | None) -> Json:
     if member.format and member.format.definition:
         lines.append(f"The {INPUT} must match this {member.format.syntax} grammar:\n{member.format.definition}")
     parameters = _TAKES_TEXT if member.type == "custom" else member.parameters
-    return function_tool(name, "\n".join(filter(None, lines)) or None, parameters)
+    return function_tool(name, "\n".join(filter(None, lines)) or None, parameters, member.strict)

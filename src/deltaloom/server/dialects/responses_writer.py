@@ -10,11 +10,10 @@ from deltaloom.chat.reply import Reply
 from deltaloom.engine.scores import Score
 from deltaloom.llm import LLM
 from deltaloom.server.dialects.blocks import BlocksWriter, Kind
-from deltaloom.server.dialects.fields import new_id
 from deltaloom.server.dialects.responses_tools import Toolbox
 from deltaloom.server.dialects.scores import ScoreEntries
 from deltaloom.server.failures import ApiError
-from deltaloom.server.job import Event, Json
+from deltaloom.server.job import Event, Json, new_id
 
 _PARTS = {"reasoning": "reasoning_text", "text": "output_text"}
 _FAULTS = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
@@ -33,7 +32,8 @@ class ResponsesWriter(BlocksWriter):
         return [self._event("created", response=self._response("in_progress")), *self.ping()]
 
     def ping(self) -> Iterable[Event]:
-        return [self._event("in_progress", response=self._response("in_progress", output=[]))]
+        """With all the output so far, since OpenAI's JavaScript client puts it in place of what it has gathered."""
+        return [self._event("in_progress", response=self._response("in_progress"))]
 
     def closing(self, replies: Sequence[Reply]) -> Iterable[Event]:
         response = self._finished(replies[0])
@@ -41,7 +41,8 @@ class ResponsesWriter(BlocksWriter):
 
     def failure(self, error: ApiError) -> Iterable[Event]:
         fault = {"code": _FAULTS.get(error.status, "server_error"), "message": error.message}
-        return [self._event("failed", response=self._response("failed", error=fault))]
+        yield error.as_responses_event(next(self._numbers))
+        yield self._event("failed", response=self._response("failed", error=fault))
 
     def _start(self, kind: Kind) -> Iterable[Event]:
         self._item_id, self._spoken = new_id("rs_" if kind == "reasoning" else "msg_"), []
@@ -85,7 +86,11 @@ class ResponsesWriter(BlocksWriter):
 
     def _response(self, status: str, **fields: Any) -> Json:
         empty = {"error": None, "incomplete_details": None, "usage": None, "store": False}
-        return {**self._head, "status": status, "output": list(self._blocks), **empty, **fields}
+        output = list(self._blocks)
+        if kind := self._open:
+            part = self._part(kind, self._text.getvalue())
+            output.append(self._item(kind, "in_progress" if status == "in_progress" else "incomplete", [part]))
+        return {**self._head, "status": status, "output": output, **empty, **fields}
 
     def _item(self, kind: Kind, status: str, content: list[Json]) -> Json:
         form = {"type": "reasoning", "summary": []} if kind == "reasoning" else {"type": "message", "role": "assistant"}

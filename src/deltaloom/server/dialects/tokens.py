@@ -5,7 +5,7 @@ from pydantic import AliasChoices, Field
 from deltaloom.engine.budget import text_bytes
 from deltaloom.errors import RequestError
 from deltaloom.llm import LLM
-from deltaloom.server.dialects.chat import ChatMessage, ChatPrompt
+from deltaloom.server.dialects.chat import ChatMessage, ChatPrompt, chat_messages
 from deltaloom.server.dialects.fields import Many, QueryBody, TokenIds
 from deltaloom.server.job import Json
 
@@ -18,7 +18,7 @@ class TokenizeBody(QueryBody, ChatPrompt):
 
     def answer(self, llm: LLM) -> Json:
         if self.messages is not None:
-            tokens = llm.chat_tokens([message.as_message() for message in self.messages], **self.prompt_settings())
+            tokens = llm.chat_tokens(chat_messages(self.messages), **self.prompt_settings())
         elif self.prompt is not None:
             if len(self.prompt.encode()) > (most := text_bytes(llm.context)):
                 raise RequestError(f"the text has more than the limit of {most} bytes; tokenise it in parts")

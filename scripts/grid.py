@@ -24,7 +24,7 @@ import typer
 from deltaloom.bench.bandwidth import step_reads
 from deltaloom.bench.launch import DELTALOOM
 from deltaloom.bench.workloads import WORKLOADS
-from deltaloom.engine.sizing import full_capacity
+from deltaloom.engine.fitter import full_capacity
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.models.decoder import build_plan
 from deltaloom.plan.inputs import Extent

@@ -1,13 +1,14 @@
 """Takes a server to all its limits, and prints its peak resident memory beside the announced total. Linux only.
 
-It fills every snapshot, slot and KV page, then each slot's grammar, then the queue with logprobs and with prompts,
-and then sends the largest requests that are read.
+It fills every connection, snapshot, slot and KV page, then each slot's grammar, then the queue with logprobs and with
+prompts, and then sends the largest requests that are read.
 
 python scripts/peak_memory.py MODEL --slots 4 --context 1024
 """
 
 import json
 import random
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,11 +19,13 @@ import typer
 from deltaloom.bench.rig import WORDS
 from deltaloom.bench.served import OurServer, serve
 from deltaloom.cli.arguments import Model, with_option_groups
-from deltaloom.engine.budget import body_bytes, text_bytes
+from deltaloom.engine.budget import MOST_CONNECTIONS, body_bytes, text_bytes
+from deltaloom.machine import allow_open_files
 from deltaloom.options import EngineOptions
 from deltaloom.report.plan import report_plan
 
 ANSWER_TOKENS = 16
+UNFINISHED_HEAD = b"GET /health HTTP/1.1\r\nCookie: ".ljust(16_000, b"x")
 
 
 def fill(
@@ -78,11 +81,15 @@ def main(model: Model, turns: int = 0, *, engine: EngineOptions) -> None:
     """Each slot first holds a conversation of that many turns."""
     fitted = report_plan(model, engine).fitted
     sizes = {name: getattr(fitted.capacity, name) for name in ("context", "slots", "snapshots")}
+    allow_open_files(2 * MOST_CONNECTIONS)
     limits = httpx2.Limits(max_connections=None)
     with (
         serve(model, engine | sizes) as server,
         httpx2.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=None, limits=limits, trust_env=False) as http,
+        ExitStack() as idle,
     ):
+        for _ in range(MOST_CONNECTIONS):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(UNFINISHED_HEAD)
         fill(server, http, fitted.plan.sizes["vocab"], **sizes, turns=turns)
         announced = server.metric("memory_announced_bytes")
         peak = server.child.peak_memory()

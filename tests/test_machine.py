@@ -83,3 +83,11 @@ def test_no_other_module_asks_which_system_this_is():
     asks = re.compile(r"sys\.platform|os\.name|sched_[gs]etaffinity|MADV_|\bfcntl\b|[\"']/(proc|sys|dev)\b")
     package = Path(machine.__file__).parent
     assert [path.name for path in package.rglob("*.py") if asks.search(path.read_text("utf-8"))] == ["machine.py"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such limit")
+@pytest.mark.parametrize(("before", "after"), [((64, 900), (500, 900)), ((64, 100), (100, 100)), ((700, 900),) * 2])
+def test_the_limit_on_open_files_is_raised_as_far_as_is_allowed_and_never_lowered(before, after):
+    script = f"setrlimit(RLIMIT_NOFILE, {before}); allow_open_files(500); print(getrlimit(RLIMIT_NOFILE))"
+    imports = "from resource import *; from deltaloom.machine import allow_open_files"
+    assert subprocess.check_output([sys.executable, "-c", f"{imports}; {script}"], text=True).strip() == str(after)

@@ -20,16 +20,17 @@ from typing import Annotated, Any
 
 import typer
 
+from deltaloom.bench.client import free_port
 from deltaloom.bench.launch import as_flags
-from deltaloom.bench.peer import free_port
 from deltaloom.cli.arguments import with_option_groups
-from deltaloom.options import EngineOptions
-from deltaloom.report.plan import report_plan
+from deltaloom.errors import OptionError
+from deltaloom.options import EngineOptions, check_options
 from scripts.adapter_cost import write_seeded
 from scripts.soak.crowd import Seen, run_crowd
 from scripts.soak.hardship import DISK_BYTES, Disk, memory_cap, small_disk
 from scripts.soak.watch import Watch
 
+TIGHT = {"context": 4096, "slots": 8, "memory": "300M"}  # For the demo model: too few pages for all its slots.
 KILLS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM] * 4
 FULL_SPELLS = 4
 FLAT = 0.01  # Of the announced figure: the most that memory may grow from a server's second quarter to its last.
@@ -102,11 +103,10 @@ def main(
         for folder, rank in adapters.items():
             folder.mkdir()
             write_seeded(folder, model, rank)
-        engine, capped = {"context": 4096, "slots": 8, "adapter": list(adapters)} | engine, []
+        engine, capped = check_options(EngineOptions, TIGHT | engine, OptionError) | {"adapter": list(adapters)}, []
         if faults:
             disk = stack.enter_context(small_disk(scratch))
             engine |= {"cache_dir": disk.cache, "cache_size": DISK_BYTES // 2}
-            engine["memory"] = report_plan(model, engine).fitted.memory.total_bytes
             capped = stack.enter_context(memory_cap(faults, engine["memory"]))
         command = [*capped, sys.executable, "-m", "deltaloom", "serve", model, f"--port={port}", *as_flags(engine)]
         # The clients have a process of their own, so that their work is not in the times of /health.

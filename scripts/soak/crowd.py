@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import httpx2
 
 from deltaloom import LLM
-from deltaloom.bench.peer import HOST
+from deltaloom.bench.client import HOST
 from deltaloom.options import EngineOptions
 from scripts.soak.dialects import CHAT, MESSAGES, RESPONSES
 from scripts.soak.turns import Turn, conversation

@@ -113,6 +113,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def allow_open_files(count: int) -> None:
+    """Raises this process's limit on files and sockets towards `count`. It is often 1,024, and 256 on macOS."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:  # No limit reads as -1, or as a huge number.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < count else count, hard))
+
+
 def allow_restart(listener: socket.socket) -> None:
     """Lets a socket take a port that a server has just left."""
     if sys.platform != "win32":  # It allows that anyway, and this would let two servers share the port.

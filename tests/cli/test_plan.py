@@ -11,7 +11,7 @@ from tests.cli.command import deltaloom, output, refusal
 
 def test_a_bare_config_plans_as_its_folder_does_and_compiles_nothing(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    options = "--json", "--memory", "220M", "--slots", "2", "--quant", "q8", "--no-speed"
+    options = "--json", "--memory", "240M", "--slots", "2", "--quant", "q8", "--no-speed"
     config = shutil.copy(tiny_folder / "config.json", tmp_path / "tiny.txt")
     listing_imports = [sys.executable, "-X", "importtime", "-m", "deltaloom"]
     _, bare, imports = deltaloom("plan", config, *options, command=listing_imports)
@@ -21,7 +21,7 @@ def test_a_bare_config_plans_as_its_folder_does_and_compiles_nothing(tiny_folder
     assert reports[0] == reports[1]
     assert "numba" not in imports and not (tmp_path / "cache").exists()
     memory, decode, prefill = (reports[0][key] for key in ("memory", "decode", "prefill"))
-    assert sum((memory["allocations"] | memory["allowances"]).values()) == memory["total_bytes"] <= 220 << 20
+    assert sum((memory["allocations"] | memory["allowances"]).values()) == memory["total_bytes"] <= 240 << 20
     assert list(decode) == list(prefill) == [field.name for field in fields(Cost)]
     assert prefill["recurrence_ops"] == 512 * decode["recurrence_ops"] > 0
     assert prefill["attention_ops"] == 512 * 513 // 2 * decode["attention_ops"] > 0

@@ -7,7 +7,8 @@ import pytest
 from deltaloom.backends.backend import backend
 from deltaloom.engine import sizing
 from deltaloom.engine.budget import plan_memory
-from deltaloom.engine.sizing import FEW_SNAPSHOTS, SAFE_SHARE, SMALL_CONTEXT, USEFUL_CONTEXT, fit
+from deltaloom.engine.fitter import FEW_SNAPSHOTS, SMALL_CONTEXT, USEFUL_CONTEXT
+from deltaloom.engine.sizing import SAFE_SHARE, fit
 from deltaloom.errors import OptionError
 from deltaloom.formats.bare_config import read_bare_config
 from deltaloom.options import EngineOptions, check_options

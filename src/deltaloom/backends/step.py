@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deltaloom.backends.program import Program, Span
 from deltaloom.errors import PlanError
 from deltaloom.plan.buffers import Sizes
-from deltaloom.plan.inputs import PAGE_TOKENS, Extent, Phase
+from deltaloom.plan.inputs import PAGE_TOKENS, Extent, Phase, pages_for
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def write_batch(program: Program, batch: Sequence[Chunk], phase: Phase = "model"
     for sequence, chunk in enumerate(batch):
         count = len(chunk.tokens)
         rows, end = slice(row, row + count), chunk.position + count
-        pages = chunk.pages[: -(-end // PAGE_TOKENS)]
+        pages = chunk.pages[: pages_for(end)]
         put("tokens", rows, chunk.tokens)
         put("positions", rows, range(chunk.position, end))
         put("row_sequences", rows, sequence)

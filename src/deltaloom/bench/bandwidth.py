@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.engine.sizing import full_capacity
+from deltaloom.engine.fitter import full_capacity
 from deltaloom.formats.checkpoint import ModelFiles
 from deltaloom.machine import free_memory
 from deltaloom.models.decoder import build_plan

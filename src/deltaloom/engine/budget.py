@@ -30,6 +30,8 @@ DISK_BYTES = 12 << 20  # The pieces that the cache folder's threads hash, read a
 SERVER_BYTES = 26 << 20  # FastAPI, uvicorn, Jinja and llguidance.
 GRAMMAR_TOKEN_BYTES = 200  # For each token of the vocabulary: llguidance's tables, which the server builds at start.
 LEXER_STATES, LEXER_STATE_BYTES = 10_000, 500  # What a running grammar may build.
+MOST_CONNECTIONS = 1024  # The official clients open up to 1,000.
+CONNECTION_BYTES = 20 << 10  # With the longest head of a request, unfinished.
 QUEUE_BYTES, QUEUE_TOKEN_BYTES = 12 << 20, 512  # The latter is for the logprobs of one full context.
 # Parsing, rendering and tokenising the one request that is being read, at the limits below, and the remembered turns.
 READING_BYTES, READING_TOKEN_BYTES = 16 << 20, 400
@@ -118,6 +120,7 @@ def plan_memory(
         tokenizer=tokenizer_bytes(vocab, gguf=gguf),
         requests=request * sizes["sequences"] + draw * sizes["outputs"],
         server=queue_bytes(context) + READING_BYTES + READING_TOKEN_BYTES * context,
+        connections=MOST_CONNECTIONS * CONNECTION_BYTES,
         grammars=vocab * GRAMMAR_TOKEN_BYTES + LEXER_STATES * LEXER_STATE_BYTES * sizes["sequences"],
     )
     allowances.update(footprint.allowances(sizes, quantising=bool(options.get("quant"))))

@@ -13,7 +13,7 @@ from deltaloom.engine.pool import Pool
 from deltaloom.engine.radix import Tokens
 from deltaloom.engine.store import Place, StateStore
 from deltaloom.errors import CheckpointError
-from deltaloom.plan.inputs import PAGE_TOKENS, Capacity
+from deltaloom.plan.inputs import PAGE_TOKENS, Capacity, pages_for
 
 # Reading a token's state from disk costs about a hundredth of computing it, and a restore reads all of them.
 DISK_GAIN = 1.02
@@ -42,10 +42,6 @@ class Lane:
     def restorable(self) -> Tokens:
         """The last token is always computed, since its logits are needed."""
         return self.tokens[: 0 if self.every_output else -1]
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 class Lanes:

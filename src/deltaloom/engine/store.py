@@ -13,7 +13,7 @@ from deltaloom.errors import PlanError
 from deltaloom.formats.dtypes import DType
 from deltaloom.formats.tensor import NUMPY_TYPES
 from deltaloom.plan.buffers import Layout, Storage
-from deltaloom.plan.inputs import PAGE_TOKENS
+from deltaloom.plan.inputs import PAGE_TOKENS, pages_for
 from deltaloom.plan.plan import Plan
 
 PIECE_BYTES = 256 << 10  # A piece stays in L2 while it is read, hashed and rearranged.
@@ -84,7 +84,7 @@ class StateStore:
             self._program.write(span, np.ndarray(count, NUMPY_TYPES[dtype], take(dtype.size(count))))
 
     def check(self, place: Place) -> None:
-        count = -(-place.length // PAGE_TOKENS)
+        count = pages_for(place.length)
         if not 0 < place.length <= self.context:
             raise PlanError(f"a place of {place.length} tokens is empty, or outside the context")
         if len(set(place.pages[:count])) < count:

@@ -38,6 +38,10 @@ LORA_START, LORA_RANK, LORA_COLUMN = range(3)
 RANK_STEP = 4
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The most that one program holds."""
@@ -56,7 +60,7 @@ class Capacity:
             "sequences": self.slots,
             "slots": self.slots + self.snapshots,
             "page_tokens": PAGE_TOKENS,
-            "sequence_pages": -(-self.context // PAGE_TOKENS),
+            "sequence_pages": pages_for(self.context),
             "stashes": self.slots,
             "stash_rows": self.depth and self.depth + 1 + LAZY_ROWS,
             "one": 1,

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from deltaloom.engine.sizing import MOST_SLOTS, Fit, fit, full_capacity
+from deltaloom.engine.fitter import MOST_SLOTS, full_capacity
+from deltaloom.engine.sizing import Fit, fit
 from deltaloom.formats.headers import read_headers
 from deltaloom.options import EngineOptions, Kv
 from deltaloom.plan.cost import Cost

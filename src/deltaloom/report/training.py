@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from deltaloom.engine.sizing import check_context
 from deltaloom.errors import OptionError
 from deltaloom.formats.adapter import projections
 from deltaloom.formats.headers import read_headers
@@ -15,7 +16,7 @@ from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Capacity
 from deltaloom.plan.training import LoraShape
 from deltaloom.report.blueprint import Blueprint, Curve, Host, Workload, doublings
-from deltaloom.train.settings import LORA_SCALE, check_context
+from deltaloom.train.settings import LORA_SCALE
 from deltaloom.train.sizing import PASS_ROWS, TrainingFit, fit_training
 
 _USED_OPTIONS = "device", "threads", "memory", "quant", "context"

@@ -5,7 +5,7 @@ from time import perf_counter
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-MOST_CONNECTIONS = 1024  # The official clients open up to 1,000.
+from deltaloom.engine.budget import MOST_CONNECTIONS
 
 
 class Connection(H11Protocol):

@@ -10,8 +10,9 @@ from ipaddress import ip_address
 import uvicorn
 from starlette.types import ASGIApp
 
+from deltaloom.engine.budget import MOST_CONNECTIONS
 from deltaloom.errors import OptionError
-from deltaloom.machine import allow_restart
+from deltaloom.machine import allow_open_files, allow_restart
 from deltaloom.server.connections import Connection
 
 IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never send on one that is closing.
@@ -53,6 +54,7 @@ def serve_until_stopped(app: ASGIApp, listener: socket.socket, drain_seconds: in
     for number in signal.SIGTERM, signal.SIGINT:  # uvicorn raises it again when done, before the model is closed.
         signal.signal(number, server.handle_exit)
     tune_interpreter()
+    allow_open_files(2 * MOST_CONNECTIONS + server.config.backlog)  # Or a crowd would leave the cache folder none.
     listener.listen(server.config.backlog)
     ready()
     server.run([listener])

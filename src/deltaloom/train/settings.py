@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from deltaloom.engine.sizing import check_context
 from deltaloom.errors import OptionError
 from deltaloom.formats.locate import expanded
 from deltaloom.formats.spec import ModelSpec
@@ -52,11 +53,6 @@ def check_conflicts(given: Mapping[str, Any]) -> None:
         for other in others:
             if given.get(name) and given.get(other):
                 raise OptionError(f"{_flag(name)} cannot go with {_flag(other)}")
-
-
-def check_context(context: int, spec: ModelSpec) -> None:
-    if context > spec.max_context:
-        raise OptionError(f"context must be at most the model's {spec.max_context}, not {context}")
 
 
 def new_settings(given: Mapping[str, Any], spec: ModelSpec) -> Settings:

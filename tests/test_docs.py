@@ -148,8 +148,8 @@ def test_what_is_left_out_still_parses(page):
 def test_the_scripts_and_examples_that_a_page_names_exist(page):
     text = page.read_text("utf-8")
     paths = re.findall(r"(?<![\w/])(?:scripts|examples)/[\w/]+\.\w+", text)
-    paths += [f"scripts/{module}.py" for module in re.findall(r"-m scripts\.(\w+)", text)]
     assert [path for path in paths if not (ROOT / path).exists()] == []
+    assert set(re.findall(r"-m scripts\.(\w+)", text)) <= {path.stem for path in (ROOT / "scripts").iterdir()}
 
 
 def prose(page):

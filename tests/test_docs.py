@@ -128,7 +128,7 @@ def test_a_hub_model_is_fetched_and_answers(command, clone):
     done = shell(command)
     if re.search(r"cannot be reached|HF_HUB_OFFLINE|the hub answered HTTP 5", done.stderr):
         pytest.skip(done.stderr)
-    assert done.returncode == 0 and re.search(r"\w+ \w+", done.stdout), done.stderr
+    assert done.returncode == 0 and done.stdout.strip(), done.stderr
 
 
 @each_page

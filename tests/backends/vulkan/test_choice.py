@@ -46,7 +46,7 @@ def refusal(prelude="", **environment):
 
 
 def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
-    assert 'pip install "deltaloom[gpu]"' in refusal("import sys; sys.modules['wgpu'] = None")
+    assert 'pip install ".[gpu]"' in refusal("import sys; sys.modules['wgpu'] = None")
     assert "install its Vulkan driver" in refusal(VK_ICD_FILENAMES=os.devnull, VK_DRIVER_FILES=os.devnull)
 
 
@@ -55,7 +55,7 @@ def test_without_wgpu_or_a_driver_the_error_says_what_to_install():
 )
 def test_with_an_old_or_broken_wgpu_auto_takes_the_cpu(spoil):
     auto = "from deltaloom.backends import auto; auto.may_have_gpu = lambda: True; assert not auto.has_real_gpu()"
-    assert 'pip install "deltaloom[gpu]"' in refusal(f"import sys, wgpu; {spoil}; {auto}")
+    assert 'pip install ".[gpu]"' in refusal(f"import sys, wgpu; {spoil}; {auto}")
 
 
 def test_auto_never_takes_a_software_driver(monkeypatch):

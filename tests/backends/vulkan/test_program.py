@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
+from weakref import WeakSet
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from deltaloom.backends.step import Carry, Chunk, Draw, run_step, write_batch
 from deltaloom.backends.tally import ROUND_ROWS, HostTally
 from deltaloom.backends.vulkan import heaps, selftest, shaders
 from deltaloom.backends.vulkan.choice import best_adapter
-from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, default_gpu
+from deltaloom.backends.vulkan.device import STAGING_BYTES, Gpu, _possible, default_gpu
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE
 from deltaloom.engine import sizing
@@ -227,8 +228,9 @@ def test_the_tuning_for_real_gpus_passes_the_self_test():
     [
         ("(header.x)", "(select(header.x, 0u, (header.x & 0x7c00u) == 0u))", "deep products are inaccurate"),
         ("edit += THREADS", "edit += VOCAB", "from a large vocabulary"),
+        ("span].squares;", "span].squares * select(1.0, 1.000001, TILE_ROWS == 1u);", "depend on the size of a batch"),
     ],
-    ids=["subnormal units are flushed", "a thread makes only its first edit"],
+    ids=["subnormal units are flushed", "a thread makes only its first edit", "one tile sums a norm otherwise"],
 )
 def test_the_self_test_finds_faults_that_need_real_sizes(monkeypatch, right, wrong, fault):
     def miscompile(gpu, label, source, kinds):
@@ -237,6 +239,30 @@ def test_the_self_test_finds_faults_that_need_real_sizes(monkeypatch, right, wro
     original = shaders._compile
     monkeypatch.setattr(shaders, "_compile", miscompile)
     assert fault in selftest._size_fault(default_gpu())
+
+
+def test_on_metal_no_workgroup_has_more_threads_than_every_shader_can_have():
+    def tuning(backend):
+        limits = dict.fromkeys(best_adapter().limits, 1024)
+        return _possible(HARDWARE, SimpleNamespace(info={"backend_type": backend}, limits=limits, features=()))
+
+    assert (tuning("Vulkan").sampler_threads, tuning("Metal").sampler_threads) == (1024, 256)
+
+
+def test_timed_runs_of_many_shapes_leave_few_passes_unsent(monkeypatch):
+    alive, unsent, record, submit = WeakSet(), [], Gpu.record, Gpu.submit
+
+    def recorded(*arguments, **named):
+        alive.add(commands := record(*arguments, **named))
+        return commands
+
+    monkeypatch.setattr(Gpu, "record", recorded)
+    monkeypatch.setattr(Gpu, "submit", lambda *arguments: (unsent.append(len(alive)), submit(*arguments)))
+    net = Net(single_chunks(1, 2, 3, 4, 5), 100)
+    net(op.SIGMOID, "y", x=net.input(100))
+    with closing(net.load(on_vulkan)) as program:
+        program.time(lambda: [program.run(write_batch(program, batch)) for batch in net.batches])
+    assert unsent == [1, 2, 2, 2, 2]
 
 
 def test_another_version_of_the_system_is_another_device(monkeypatch):

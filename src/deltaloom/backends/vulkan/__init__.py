@@ -4,7 +4,7 @@ from importlib import import_module
 
 from deltaloom.errors import DeviceError
 
-_INSTALL = 'install it with: pip install "deltaloom[gpu]"'
+_INSTALL = 'install the gpu extra; in a clone: pip install ".[gpu]"'
 
 try:
     import_module("wgpu.backends.wgpu_native.extras")

@@ -11,6 +11,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from deltaloom.errors import DeviceError
 
+BACKENDS = "Vulkan", "Metal"
 PREFERENCE = "DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"
 NO_DRIVER = (
     "no GPU was found; install its Vulkan driver and the loader "
@@ -28,8 +29,8 @@ def best_adapter() -> Any:
     if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa would look for the desktop's GPU, and print errors on finding none.
         os.environ.setdefault("NODEVICE_SELECT", "1")
     with suppress(RuntimeError):  # Another user of wgpu in this process came first.
-        set_instance_extras(backends=["Vulkan", "Metal"], flags=["Empty"])
-    adapters = [found for found in wgpu.gpu.enumerate_adapters_sync() if found.info["backend_type"] != "OpenGL"]
+        set_instance_extras(backends=BACKENDS, flags=["Empty"])
+    adapters = [found for found in wgpu.gpu.enumerate_adapters_sync() if found.info["backend_type"] in BACKENDS]
     if not adapters:
         raise DeviceError(NO_DRIVER)
     return min(adapters, key=lambda adapter: PREFERENCE.index(adapter.info["adapter_type"]))

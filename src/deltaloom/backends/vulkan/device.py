@@ -18,14 +18,15 @@ from deltaloom.backends.vulkan import heaps
 from deltaloom.backends.vulkan.choice import best_adapter, is_software
 from deltaloom.backends.vulkan.lifeline import Lifeline
 from deltaloom.backends.vulkan.passes import MOST_QUERIES, Queries, encode
-from deltaloom.backends.vulkan.tuning import HARDWARE, SOFTWARE, Tuning
+from deltaloom.backends.vulkan.tuning import HARDWARE, MOST_THREADS, SOFTWARE, Tuning
 from deltaloom.errors import DeviceError
 
 STAGING_BYTES = 4 << 20  # Each of the buffers that reads and copies pass through.
 PASSING_BYTES = STAGING_BYTES - 16  # At once. The rest is for the number of a read.
 UNSENT_BYTES = 32 << 20  # wgpu keeps a copy of what is written until the GPU has taken it.
+MOST_BINDING_BYTES = 2**32 - 1  # A Metal shader is told a buffer's size in 32 bits.
 LEAST_LIMITS = {
-    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-invocations-per-workgroup": MOST_THREADS,
     "max-compute-workgroup-storage-size": 32 << 10,
     "max-storage-buffers-per-shader-stage": 24,
 }
@@ -75,7 +76,7 @@ def padded(nbytes: int) -> int:
 class Gpu:
     """Any thread may use it. Offsets and sizes are multiples of four. After one failure it refuses all work."""
 
-    def __init__(self, adapter: Any, tuning: Tuning | None = None, binding_bytes: int = sys.maxsize) -> None:
+    def __init__(self, adapter: Any, tuning: Tuning | None = None, binding_bytes: int = MOST_BINDING_BYTES) -> None:
         """`tuning` and `binding_bytes` let one device stand in for another."""
         self._info, limits = adapter.info, adapter.limits
         self.name: str = self._info["device"]
@@ -84,12 +85,7 @@ class Gpu:
         for limit, least in LEAST_LIMITS.items():
             if limits[limit] < least:
                 raise DeviceError(f"{self.name} cannot be used: its {limit} is {limits[limit]}, and {least} is needed")
-        tuning = tuning or (SOFTWARE if is_software(adapter) else HARDWARE)
-        self.tuning = replace(
-            tuning,
-            subgroups=tuning.subgroups and "subgroup" in adapter.features,
-            sampler_threads=min(tuning.sampler_threads, limits["max-compute-invocations-per-workgroup"]),
-        )
+        self.tuning = _possible(tuning or (SOFTWARE if is_software(adapter) else HARDWARE), adapter)
         system = f"{platform.system()} {platform.release()}"  # Metal's compiler comes with it, and names no version.
         self.identity = f"{self.name} ({self._info['description']}) {system} wgpu {wgpu.__version__} {self.tuning}"
         self.most_bindings: int = limits["max-storage-buffers-per-shader-stage"]
@@ -230,6 +226,15 @@ class Gpu:
                 return self.device.create_buffer(size=size, usage=usage)
             except wgpu.GPUError as error:  # This one failure harms nothing.
                 raise DeviceError(f"the GPU {self.name} is out of memory; try a smaller --context") from error
+
+
+def _possible(tuning: Tuning, adapter: Any) -> Tuning:
+    """As much of it as the device can do."""
+    threads = min(adapter.limits[f"max-compute-{limit}"] for limit in ("invocations-per-workgroup", "workgroup-size-x"))
+    if adapter.info["backend_type"] == "Metal":  # A shader's registers lower its limit, and past that it is not run.
+        threads = MOST_THREADS
+    subgroups = tuning.subgroups and "subgroup" in adapter.features
+    return replace(tuning, subgroups=subgroups, sampler_threads=min(tuning.sampler_threads, threads))
 
 
 @cache

@@ -6,14 +6,13 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from deltaloom.backends.vulkan.panels import PANEL, Panels
-from deltaloom.backends.vulkan.tuning import Tile, Tuning
+from deltaloom.backends.vulkan.tuning import MOST_THREADS, Tile, Tuning
 from deltaloom.errors import DeviceError
 from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS, RANK_STEP, ROWS
 from deltaloom.plan.kernels import KV_BLOCK
 from deltaloom.plan.plan import Plan, Step
 
 THREADS = 64  # Of a workgroup whose threads share nothing.
-MOST_THREADS = 256  # Every device has that many.
 STATE_SHARE = 64  # Floats of a delta state in each thread's registers.
 _CAPACITIES = {"rows", "routes", "outputs", "sequences", "slots", "pages", "sequence_pages", "stashes", "kept"}
 

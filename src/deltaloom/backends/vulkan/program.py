@@ -78,7 +78,8 @@ class VulkanProgram:
         submitted = perf_counter_ns()
         gpu.submit(*errands, commands)
         self._ready[shape] = self._record(*shape)  # While the GPU works. Steps tend to repeat.
-        if len(self._ready) > KEPT_COMMANDS:
+        # A timed run has a pass for each dispatch, and on Metal about 1,300 unsent passes lose the device.
+        if len(self._ready) > (1 if self._stopwatch else KEPT_COMMANDS):
             del self._ready[next(iter(self._ready))]
         fetched = gpu.fetch(self._readable, nbytes + sum(piece.size for piece in pieces))
         self._results = fetched[:nbytes].view(np.uint32)

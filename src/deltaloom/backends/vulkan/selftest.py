@@ -90,11 +90,12 @@ def _model_fault(gpu: Gpu) -> str | None:
 
 
 def _size_fault(gpu: Gpu) -> str | None:
-    """What the demo model is too small to show: a deep product in every tile, and draws from a large vocabulary."""
+    """What the demo model is too small to show: a deep normed product in every tile, and draws from many tokens."""
     *smaller, last = gpu.tuning.tiles
     random, rows = np.random.default_rng(0), last.rows + 1  # An earlier tile may have as many rows as the last.
     faint = 5e-4 * random.standard_normal((WIDTH, DEPTH), np.float32)  # Their f16 units are subnormal.
-    tensors = {"weight": quantize(Tensor.of("weight", faint), Q4_K)}
+    gains = random.uniform(0.5, 2, DEPTH).astype(np.float32)
+    tensors = {"weight": quantize(Tensor.of("weight", faint), Q4_K), "norm": Tensor.of("norm", gains)}
     amounts = random.uniform([[0.5], [-9.0]], [[2.0], [9.0]], (2, EDITS)).astype(np.float32)
     edits = Edits(random.permutation(VOCAB)[:EDITS].astype(np.int32), *amounts)
     draws = [replace(draw, edits=edits) for draw in (DRAW, replace(DRAW, top_k=0), Draw())]
@@ -105,7 +106,7 @@ def _size_fault(gpu: Gpu) -> str | None:
         for name, values in inputs.items():
             program.view(name)[:] = values
         tokens = run_step(program, [Chunk(0, 0, [0] * count, (0,), draws[:count])]).tokens
-        return program.read(Span("y", 0, count * WIDTH)).copy(), tokens
+        return program.read(Span("y", 0, count * 2 * WIDTH)).copy(), tokens
 
     with closing(ReferenceProgram(plan, tensors)) as reference:
         expected, expected_tokens = results(reference, rows)
@@ -122,7 +123,9 @@ def _size_fault(gpu: Gpu) -> str | None:
 def _product_and_draw(tensors: dict[str, Tensor], capacity: Capacity) -> Plan:
     build, one = Builder(capacity.sizes() | {"vocab": VOCAB}, tensors, {}), Dim("one")
     x, weight = Buffer("x", Role.INPUT, F32, (ROWS, one * DEPTH)), Weight("weight", (one * WIDTH, one * DEPTH))
-    build(op.MATMUL, output="y", x=x, weight=weight)
+    normed = build(op.RMS_NORM, x=x, weight=Weight("norm", (one * DEPTH,)), eps=1e-6)
+    product = build(op.MATMUL, x=normed, weight=weight)
+    build(op.CONCAT, output="y", width=one * 2 * WIDTH, x=product, other=product)  # Or no norm would be fused.
     build(op.SAMPLE, output="sampled", logits=Buffer("logits", Role.INPUT, F32, (OUTPUTS, one * VOCAB)))
     return build.plan()
 

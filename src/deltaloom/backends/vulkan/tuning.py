@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MOST_THREADS = 256  # In a workgroup. Every device has that many.
+
 
 class Tile(NamedTuple):
     """What one workgroup of a product computes. No tile changes a bit of any result."""

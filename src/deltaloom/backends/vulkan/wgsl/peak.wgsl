@@ -6,7 +6,8 @@
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) thread: u32) {
     #set type = "i32" if int8 else "f32"
-    let factor = x(thread);
+    // Not a `let`: for Metal, wgpu declares a variable for each operand of a packed product, and so twice for one value.
+    var factor = x(thread);
     #for sum in range(sums)
     var sum{{sum}} = {{type}}(x(thread + {{sum}}u));
     #endfor

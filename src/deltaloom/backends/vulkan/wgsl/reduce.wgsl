@@ -18,6 +18,7 @@ fn plus(left: vec4f, right: vec4f) -> vec4f {
 
 #for name, combine, across in (("total", "plus", "subgroupAdd"), ("largest", "max", "subgroupMax"))
 fn {{name}}(thread: Thread, value: vec4f) -> vec4f {
+    workgroupBarrier();  // Frees `shares`, and rejoins a subgroup that a branch has split, which Metal does not promise.
     #if subgroups
     shares[thread.subgroup] = {{across}}(value);
     workgroupBarrier();
@@ -36,7 +37,6 @@ fn {{name}}(thread: Thread, value: vec4f) -> vec4f {
     }
     let result = shares[0];
     #endif
-    workgroupBarrier();
     return result;
 }
 #endfor

@@ -138,7 +138,7 @@ fn drawn(thread: Thread, row: u32, own_rank: u32) -> u32 {
 fn main(thread: Thread) {
     let row = thread.group.x;
     let start = row * VOCAB;
-    atomicStore(&top_rank[thread.index % 2u], 0u);  // Not every driver clears them, though WGSL says that it must.
+    atomicStore(&top_rank[thread.index % 2u], 0u);  // wgpu-native does not clear them, though WGSL says that it must.
     atomicStore(&top_token[thread.index % 2u], 0u);
     let masked = setting(row, MASKED) != 0u;
     for (var token = thread.index; token < VOCAB; token += THREADS) {

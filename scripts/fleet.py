@@ -7,19 +7,18 @@ Run it from the repository's root, on Linux, with two idle cores. It moves itsel
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from importlib import import_module
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import httpx2
 import psutil
-import yaml
 
 from deltaloom.fleet.cluster import OBJECT_STORE_BYTES, connected
 from deltaloom.options import KEY_VARIABLE
@@ -44,7 +43,7 @@ def check_cluster():
         settings = {"object_store_memory": OBJECT_STORE_BYTES, "dashboard_agent_listen_port": 0}
         second = Node(RayParams(gcs_address=address, num_gpus=0, resources={"TPU": 0}, **settings), head=False)
         try:
-            check_config()
+            check_config(address)
             assert len(ray.nodes()) == 2
             command = [sys.executable, "-m", "pytest", "-xq", "tests/fleet/on_ray.py"]
             subprocess.run(command, env=os.environ | {"FLEET_CLUSTER": address}, check=True)
@@ -54,31 +53,33 @@ def check_cluster():
     print("two nodes: passed", flush=True)
 
 
-def check_config():
-    """The documented Serve config, behind Ray's own proxy."""
-    from ray import serve
-    from ray.serve.schema import ServeDeploySchema
-
-    from deltaloom.fleet.deployment import LOGGING
-
-    config = ServeDeploySchema.model_validate(yaml.safe_load(Path("examples/serve.yaml").read_text()))
-    (application,) = config.applications
-    module, builder = application.import_path.split(":")
-    serve.start(config.proxy_location, {"host": "127.0.0.1", "port": 8000}, logging_config=LOGGING)
-    serve.run(getattr(import_module(module), builder)(application.args), name=application.name)
-    body = {"messages": [user("Hello")], "max_tokens": 8, "stream": True}
-    with httpx2.Client(base_url="http://127.0.0.1:8000", trust_env=False, timeout=60) as http:
-        assert http.post("/v1/chat/completions", json=body).status_code == 401
-        http.headers["x-api-key"] = "secret"
-        assert http.post("/v1/chat/completions", json=body).text.endswith("data: [DONE]\n\n")
-        with http.stream("POST", "/v1/chat/completions", json=body | {"max_tokens": None, "ignore_eos": True}):
-            pass
-        deadline = time.monotonic() + 30
-        while 'status="499"' not in http.get("/metrics").text:
-            assert time.monotonic() < deadline, "a client's leaving did not reach the replica"
-            time.sleep(0.1)
-    serve.delete(application.name)
+def check_config(address):
+    """The documented Serve config, through Ray's own command and behind its proxy."""
+    command = [Path(sys.executable).with_name("serve"), "run", "examples/serve.yaml", "--address", address]
+    body, path = {"messages": [user("Hello")], "max_tokens": 8, "stream": True}, "/v1/chat/completions"
+    http = httpx2.Client(base_url="http://127.0.0.1:8000", trust_env=False, timeout=60)
+    with subprocess.Popen(command) as process, http:
+        try:
+            until(lambda: http.get("/health").is_success)
+            assert http.post(path, json=body).status_code == 401
+            http.headers["x-api-key"] = "secret"
+            assert http.post(path, json=body).text.endswith("data: [DONE]\n\n")
+            with http.stream("POST", path, json=body | {"max_tokens": None, "ignore_eos": True}):
+                pass
+            until(lambda: 'status="499"' in http.get("/metrics").text)  # The client's leaving reaches the replica.
+        finally:
+            process.send_signal(signal.SIGINT)
     print("Serve config: passed", flush=True)
+
+
+def until(look):
+    deadline = time.monotonic() + 180
+    while time.monotonic() < deadline:
+        with suppress(httpx2.ConnectError):
+            if look():
+                return
+        time.sleep(0.2)
+    raise TimeoutError
 
 
 def stream(server, prompt, tokens):
@@ -143,8 +144,8 @@ def main():
     parser.add_argument("--only", choices=["cluster", "speed"])
     arguments = parser.parse_args()
     if not is_offline():
-        command = offline([sys.executable, "-m", "scripts.fleet", *sys.argv[1:]])
-        os.execvp(command[0], command)
+        prefix = offline() or sys.exit("this machine gives no network namespace")
+        os.execvp(prefix[0], [*prefix, sys.executable, "-m", "scripts.fleet", *sys.argv[1:]])
     with TemporaryDirectory(ignore_cleanup_errors=True) as logs:
         os.environ["RAY_TMPDIR"] = logs
         if arguments.only != "speed":

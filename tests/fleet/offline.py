@@ -5,19 +5,20 @@ import socket
 import struct
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from shutil import which
 
-UNSHARE = ["unshare", "--map-root-user", "--net"]
+# Root needs no user namespace, in which it could not read other users' files, and which a system may forbid.
+WAYS = ["unshare", "--net"], ["unshare", "--map-root-user", "--net"]
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
-def is_possible():
-    return bool(which("unshare")) and subprocess.run(offline(["true"]), capture_output=True).returncode == 0
-
-
-def offline(command):
-    return [*UNSHARE, sys.executable, "-P", __file__, *command]
+@cache
+def offline():
+    """The words to put before a command, or None if this machine gives no namespace."""
+    ways = [[*way, sys.executable, "-P", __file__] for way in WAYS if which("unshare")]
+    return next((way for way in ways if subprocess.run([*way, "true"], capture_output=True).returncode == 0), None)
 
 
 def is_offline():

@@ -4,8 +4,9 @@
 """
 
 import os
-import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ipaddress import ip_address
 from itertools import pairwise
 from tempfile import TemporaryDirectory
@@ -21,6 +22,7 @@ from deltaloom.engine.disk_folder import HEADS
 from deltaloom.formats.adapter import write_adapter
 from deltaloom.formats.checkpoint import open_checkpoint
 from tests.backends.test_adapters import seeded_adapter
+from tests.fleet.documented import LOCAL
 from tests.fleet.offline import attempts_to_leave, is_offline
 from tests.server.running import serving
 from tests.server.talk import CONTEXT, DIALECTS, Chat, user, words
@@ -46,14 +48,15 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fleet(adapter, folder):
     assert is_offline()
-    flags = ["--replicas", 2, "--api-key", KEY, "--context", CONTEXT, "--slots", 4, "--threads", 1, "--device", "cpu"]
+    model, *flags = LOCAL
+    flags += ["--api-key", KEY, "--context", CONTEXT, "--slots", 4, "--threads", 1, "--device", "cpu"]
     flags += ["--draft", "off", "--adapter", adapter, "--cache-dir", folder]
     if cluster := os.environ.get("FLEET_CLUSTER"):
         flags += ["--ray-address", cluster]
     # Not pytest's folder, whose path is too long for a socket.
     with TemporaryDirectory(ignore_cleanup_errors=True) as logs:
         env = os.environ if cluster else os.environ | {"RAY_TMPDIR": logs}
-        with serving(*flags, env=env) as server:
+        with serving(*flags, model=model, env=env) as server:
             server.http.headers["x-api-key"] = KEY
             yield server
 
@@ -79,6 +82,16 @@ def converse(fleet, cold, talk, questions):
         assert said.text == cold.chat(messages, max_tokens=12, temperature=0, think=False, adapter="none").text
         messages.append({"role": "assistant", "content": said.text})
     return turns
+
+
+def wait_until_ended(processes):
+    """An orphan stays a zombie where nothing reaps it, as in many containers."""
+    deadline = time.monotonic() + 60
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, process
+                time.sleep(0.05)
 
 
 def replica_of(stream):
@@ -123,6 +136,7 @@ def test_the_key_and_the_limits_are_a_single_servers(fleet):
     assert fleet.http.get("/metrics", headers={"x-api-key": ""}).status_code == 401
     assert fleet.http.get("/health", headers={"x-api-key": ""}).json() == {"status": "ok"}
     assert fleet.http.get("/nothing").status_code == 404
+    assert fleet.http.post("/tokenize/").headers["location"] == "/tokenize"
     with pytest.raises(openai.BadRequestError, match="longer than the context"):  # Large enough for the object store.
         fleet.openai.completions.create(model="any", prompt=[300] * 2 * CONTEXT)
 
@@ -165,10 +179,13 @@ def test_a_killed_replicas_streams_raise_and_its_conversation_goes_on_from_the_f
     fleet.until(lambda: len(by_replica(fleet, "kv_pages").keys() - {victim}) == 2, patience=120)
 
 
-def test_sigterm_ends_every_process_and_none_has_tried_to_reach_another_machine(fleet):
-    children = psutil.Process(fleet.process.pid).children(recursive=True)
-    fleet.process.send_signal(signal.SIGTERM)
+def test_sigterm_to_every_process_lets_a_stream_finish_and_none_has_tried_to_reach_another_machine(fleet):
+    children = (front := psutil.Process(fleet.process.pid)).children(recursive=True)
+    chunks = fleet.openai.chat.completions.create(messages=[user("Go on")], max_tokens=1000, **ENDLESS)
+    for process in front, *children:  # As systemd does.
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert list(chunks)[-1].choices[0].finish_reason == "length"
     assert fleet.process.wait(120) == 0
-    _, left = psutil.wait_procs(children, timeout=10)
-    assert not [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
+    wait_until_ended(children)
     assert attempts_to_leave() == 0

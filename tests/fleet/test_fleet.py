@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -8,25 +7,29 @@ from typer.testing import CliRunner
 from deltaloom.cli.main import app
 from deltaloom.errors import OptionError
 from deltaloom.fleet.launch import RAY_BYTES, RAY_REPLICA_BYTES, local_share
-from tests.fleet.offline import is_possible, offline
+from tests.fleet.offline import offline
+from tests.test_docs import ROOT
 
 GIB = 1 << 30
 
 
-def test_two_replicas_on_a_real_ray():
-    """As one test, since all that talks to this Ray must share its namespace, and one Ray is to serve every case."""
-    if not is_possible():
+def test_replicas_on_a_real_ray():
+    """As one test, since all that talks to a Ray must share its namespace, and each Ray is to serve many cases."""
+    if not offline():
         pytest.skip("Ray is only tested with no network, and this machine gives no network namespace")
-    command = offline([sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", "tests/fleet/on_ray.py"])
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
+    files = (f"tests/fleet/{name}.py" for name in ("on_ray", "on_cluster", "in_process"))
+    command = [*offline(), sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", *files]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_local_replicas_share_the_cores_and_the_memory_that_ray_leaves():
     free = RAY_BYTES + 4 * (RAY_REPLICA_BYTES + 5 * GIB)
-    assert local_share({"slots": 2}, 4, 9, free) == {"slots": 2, "threads": 2, "memory": 4 * GIB}
+    assert local_share({"slots": 2}, 4, 9, free) == {"slots": 2, "threads": 2, "memory": 4 * GIB, "device": "cpu"}
     assert local_share({}, 4, 2, free)["threads"] == 1
-    assert local_share({"threads": 3, "memory": 5 * GIB}, 4, 9, free) == {"threads": 3, "memory": 5 * GIB}
+    given = {"threads": 3, "memory": 5 * GIB, "device": "vulkan"}
+    assert local_share(given, 4, 9, free) == given
+    assert "device" not in local_share({}, 1, 9, free)  # One replica may have the GPU.
     for options, available in ({"memory": 6 * GIB}, free), ({}, RAY_BYTES):
         with pytest.raises(OptionError, match="free for each of 4 replicas"):
             local_share(options, 4, 9, available)

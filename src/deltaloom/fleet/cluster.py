@@ -4,10 +4,15 @@ import logging
 import os
 import re
 import secrets
+import signal
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from typing import Any
 from unittest.mock import patch
+
+import psutil
 
 from deltaloom.errors import OptionError
 
@@ -27,22 +32,24 @@ _SYSTEM = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,  # They are for the dashboard.
     "raylet_report_resources_period_milliseconds": 1000,
+    "memory_monitor_refresh_ms": 0,  # It would kill a replica whenever any program filled 95% of the machine.
     "worker_niceness": 0,  # At Ray's 15, any other program would starve the replicas.
 }
 
 
 def check_ray(address: str | None) -> None:
     if not find_spec("ray"):
-        raise OptionError("--replicas needs Ray Serve; install deltaloom with its ray extra: pip install '.[ray]'")
+        raise OptionError('--replicas needs Ray Serve; install the ray extra; in a clone: pip install ".[ray]"')
     if address is not None and not re.fullmatch(r"auto|[^/]+:\d{1,5}", address):
         raise OptionError(f"--ray-address must be the HOST:PORT of a Ray cluster's head, or auto, not {address!r}")
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """To the cluster at `address`, or else to a Ray of our own, which ends with this. Ray must not be imported yet."""
-    os.environ.update(_QUIET)  # It reads them on import.
-    if address is None:  # Whoever can call Ray can run code as this user, and other users can reach loopback.
+    """To the cluster at `address`, or else to a Ray of our own, which ends with this."""
+    assert "ray" not in sys.modules, "Ray reads its settings on import"
+    os.environ.update(_QUIET)
+    if address is None:  # Ray would keep a token in the home folder. Whoever has one can run code as this user.
         os.environ.update(_SLOW_TIMERS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray.serve
 
@@ -54,7 +61,29 @@ def connected(address: str | None) -> Iterator[None]:
             _join(address)
         yield
     finally:
+        processes = psutil.Process().children(recursive=True) if address is None else []
         ray.shutdown()
+        for process in processes:  # Its agents can outlive it by a minute.
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@contextmanager
+def controller_errors_hidden() -> Iterator[None]:
+    """Serve's controller prints tracebacks for each replica that does not start. What its log warns of still shows.
+
+    After an exception they stay hidden, since its log arrives late.
+    """
+    from ray._private.ray_logging import global_worker_stdstream_dispatcher as logs
+
+    def emit(batch: dict[str, Any]) -> None:
+        if batch.get("actor_name") == "ServeController":
+            batch["lines"] = [line for line in batch["lines"] if line.startswith("WARNING")]
+        show(batch)
+
+    show, logs.emit = logs.emit, emit
+    yield
+    logs.emit = show
 
 
 def listen_on_own_address() -> None:
@@ -73,7 +102,7 @@ def _start() -> None:
 
     # With the dashboard and usage statistics both off, the dashboard's process still starts, and asks three clouds'
     # metadata addresses where it is. No option stops that. The monitor is the autoscaler, which has nothing to do.
-    with patch.object(Node, "start_api_server"), patch.object(Node, "start_monitor"):
+    with patch.object(Node, "start_api_server"), patch.object(Node, "start_monitor"), _children_outlast_sigterm():
         ray.init(
             "local",
             num_cpus=0,  # Ray would start an idle process for each. Local replicas reserve none.
@@ -86,10 +115,23 @@ def _start() -> None:
         )
 
 
+@contextmanager
+def _children_outlast_sigterm() -> Iterator[None]:
+    """systemd signals all of a service's processes at once, and Ray must go on until the front has drained."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # They inherit it.
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _join(address: str) -> None:
     import ray
 
     try:
         ray.init(address, logging_level="warning")
-    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+    except (ConnectionError, RuntimeError) as error:  # The former includes a wrong token, and the latter is no node.
         raise OptionError(f"cannot join Ray at {address}, of which this machine must be a node: {error}") from None

@@ -42,7 +42,8 @@ class Ingress:
         show_log()
         key = os.environ.get(KEY_VARIABLE)
         access = access_for(key, config.allow_host, config.allow_origin, exposed=True, keyless=config.no_api_key)
-        self._app = create_front(handle, await handle.served.remote(), config.replicas, access)
+        served = await handle.served.remote()
+        self._app = create_front(handle, served.context, config.replicas, access)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app

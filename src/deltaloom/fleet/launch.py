@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 
 from deltaloom.engine.sizing import SAFE_SHARE, fit
 from deltaloom.errors import DeltaloomError, OptionError
-from deltaloom.fleet.cluster import check_ray, connected
+from deltaloom.fleet.cluster import check_ray, connected, controller_errors_hidden
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.machine import free_memory, usable_cores
 from deltaloom.options import EngineOptions, check_options, size_text
@@ -38,18 +38,13 @@ def launch(
     with connected(address):
         from ray import serve
 
-        from deltaloom.fleet.deployment import LOGGING, bind_replicas
+        from deltaloom.fleet.deployment import bind_replicas
         from deltaloom.fleet.front import create_front
 
-        serve.start(proxy_location="Disabled", logging_config=LOGGING)
         try:
-            application = bind_replicas(model, options, replicas, keep_alive, reserve=address is not None)
-            try:
-                handle = serve.run(application, name=name, route_prefix=None)
-            except RuntimeError as error:
-                raise DeltaloomError(f"a replica did not start: {_cause(serve.status(), name) or error}") from None
+            handle = _deploy(bind_replicas(model, options, replicas, keep_alive, reserve=address is not None), name)
             served = handle.served.remote().result()
-            yield create_front(handle, served, replicas, access), served
+            yield create_front(handle, served.context, replicas, access), served
         finally:
             serve.delete(name)  # Each replica finishes writing the cache folder.
 
@@ -63,11 +58,28 @@ def local_share(options: EngineOptions, replicas: int, cores: int, free_bytes: i
             f"beside Ray, this machine has {size_text(room, up=False)} free for each of {replicas} replicas; "
             "lower --replicas or --memory, which is for each"
         )
-    return options | {"threads": options.get("threads") or max(cores // replicas, 1), "memory": memory}
+    share: EngineOptions = {"threads": options.get("threads") or max(cores // replicas, 1), "memory": memory}
+    if replicas > 1 and options.get("device") in (None, "auto"):
+        share["device"] = "cpu"  # The first would fill a GPU, and the rest would answer with the CPU's bits.
+    return options | share
 
 
-def _cause(status: Any, name: str) -> str | None:
-    """The message of our own error, in the traceback that Serve keeps."""
-    deployments = status.applications[name].deployments if name in status.applications else {}
-    tracebacks = "\n".join(deployment.message for deployment in deployments.values())
-    return next(reversed(re.findall(r"^deltaloom\.errors\.\w+: (.*)", tracebacks, re.MULTILINE)), None)
+def _deploy(application: Any, name: str) -> Any:
+    """Its handle, once every replica is ready."""
+    from ray import serve
+
+    from deltaloom.fleet.deployment import LOGGING
+
+    try:
+        with controller_errors_hidden():
+            serve.start(proxy_location="Disabled", logging_config=LOGGING)
+            return serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:
+        status = serve.status().applications.get(name)
+        report = "".join(deployment.message for deployment in status.deployments.values()) if status else ""
+        raise DeltaloomError(f"a replica did not start: {_cause(report or str(error))}") from None
+
+
+def _cause(report: str) -> str:
+    """Serve keeps a traceback. If it ends in one of our own errors, the message is all that is needed."""
+    return re.split(r"^deltaloom\.errors\.\w+: ", report, flags=re.MULTILINE)[-1].strip()

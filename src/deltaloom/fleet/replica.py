@@ -13,14 +13,16 @@ from deltaloom.fleet.cluster import listen_on_own_address
 from deltaloom.fleet.placement import Ticket
 from deltaloom.llm import LLM
 from deltaloom.options import EngineOptions
+from deltaloom.server.access import Access
 from deltaloom.server.app import create_app
 from deltaloom.server.listening import tune_interpreter
 from deltaloom.server.served import Served, check_model, warm_up
 from deltaloom.server.visits import show_log
 
 EVENT_END = b"\n\n"
-# Seconds. A write through Ray takes 2 ms of a core, so at a single server's pace eight streams took 8% of two cores.
-PERIOD = 0.2
+# Seconds. A write through Ray takes 2 ms of a core, so a replica's streams share one in each WRITE_GAP. A lone stream
+# then keeps a single server's pace. However many there are, none waits longer than LONGEST_GAP.
+WRITE_GAP, LONGEST_GAP = 0.05, 0.2
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Replica:
         show_log()
         self._llm = LLM(model, before_weights=check_model, **options)
         warm_up(self._llm)
-        self._app = create_app(self._llm, keep_alive=keep_alive, period=PERIOD)
+        self._app = create_app(self._llm, Access(hosts=["*"]), keep_alive)  # The front has checked the request.
         self._name = f"{socket.gethostname()}/{os.getpid()}"
         self._running: set[asyncio.Future[None]] = set()  # The loop itself holds tasks weakly.
         tune_interpreter()
@@ -48,21 +50,17 @@ class Replica:
         received: asyncio.Queue[Message] = asyncio.Queue()
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         received.put_nowait({"type": "http.request", "body": body})
-        scope = {"type": "http", "method": method, "path": path, "query_string": b""}
-        task = asyncio.ensure_future(self._app(scope | {"headers": [(b"host", b"localhost")]}, received.get, sent.put))
+        # With no Host, a redirect is to a path alone, and so leads back to the front.
+        scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": []}
+        task = asyncio.ensure_future(self._app(scope, received.get, sent.put))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         task.add_done_callback(lambda _: sent.put_nowait(None))
-        start, data = None, bytearray()
         try:
-            while message := await sent.get():
-                if message["type"] == "http.response.start":
-                    start = {**message, "headers": [*message["headers"], (b"x-deltaloom-replica", self._name.encode())]}
-                    continue
-                data += message["body"]
-                if (last := not message.get("more_body")) or data.endswith(EVENT_END):
-                    yield Part(start, bytes(data), last)
-                    start, data = None, bytearray()
+            async for part in _parts(sent, self._name):
+                yield part
+                if not (part.start or part.last):  # So the first token, which follows the opening, does not wait.
+                    await asyncio.wait([task], timeout=min(len(self._running) * WRITE_GAP, LONGEST_GAP))
         finally:
             received.put_nowait({"type": "http.disconnect"})
 
@@ -86,3 +84,16 @@ class Replica:
     def __del__(self) -> None:
         if hasattr(self, "_llm"):
             self._llm.close()
+
+
+async def _parts(sent: asyncio.Queue[Message | None], replica: str) -> AsyncIterator[Part]:
+    """Each has all that the app has sent since the one before. None ends them."""
+    start, data = None, bytearray()
+    while message := await sent.get():
+        if message["type"] == "http.response.start":
+            start = {**message, "headers": [*message["headers"], (b"x-deltaloom-replica", replica.encode())]}
+            continue
+        data += message["body"]
+        if (last := not message.get("more_body")) or (sent.empty() and data.endswith(EVENT_END)):
+            yield Part(start, bytes(data), last)
+            start, data = None, bytearray()

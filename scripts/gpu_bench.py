@@ -7,7 +7,7 @@
     bandwidth     how fast a shader reads the card's memory
     speed         prefill, decode and 16 streams through the public API, without drafting
     transformers  the same for transformers in bf16, on CUDA if there is any
-    tuning        the time of whole steps, at a long context too, under other tunings, and each shader's share of it
+    tuning        the time of whole steps, at a long context too, under other tunings, and each kernel's share of it
     cpu           the speed of the CPU back end
 
 With no section it runs them all. One that fails says why, the rest still run, and the exit status is 1.
@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections import defaultdict
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ from random_gguf import SIZES, text_config, write_standin
 from deltaloom import LLM
 from deltaloom.backends.step import Chunk, Draw, run_step
 from deltaloom.backends.vulkan.choice import best_adapter
-from deltaloom.backends.vulkan.device import Dispatch, Gpu, default_gpu
+from deltaloom.backends.vulkan.device import Gpu, default_gpu
 from deltaloom.backends.vulkan.peaks import peak_rates
 from deltaloom.backends.vulkan.program import VulkanProgram
 from deltaloom.backends.vulkan.tuning import HARDWARE, Tile
@@ -70,13 +70,6 @@ class Rig:
             write_standin(self.size, path.with_suffix(".part"))
             path.with_suffix(".part").rename(path)
         return path
-
-
-def gpu_seconds(gpu: Gpu, dispatches: list[Dispatch], repeats: int = 3) -> float:
-    """Without the time to encode them."""
-    flag = gpu.allocate(4)
-    commands = [gpu.record(dispatches) for _ in range(repeats + 1)]
-    return seconds(lambda: (gpu.submit(commands.pop()), gpu.read(flag, 0, 4)), repeats)
 
 
 def suite(rig: Rig) -> None:
@@ -124,20 +117,17 @@ def tuning(rig: Rig) -> None:
             times = (seconds(partial(run_step, program, each)) for each in batches.values())
             print(*(f"{1000 * time:9.2f}" for time in times), changes or "as shipped")
             for name, each in {} if changes else batches.items():
-                print(f"    {name}: {shares(gpu, program, each)}")
+                print(f"    {name}: {shares(program, each)}")
 
 
-def shares(gpu: Gpu, program: VulkanProgram, batch: list[Chunk]) -> str:
-    """The milliseconds that each shader's dispatches take when they run alone."""
-    by_shader, record = defaultdict(list), gpu.record
-    tapes = []
-    gpu.record = lambda dispatches, *rest: tapes.append(dispatches) or record(dispatches, *rest)
-    run_step(program, batch)
-    del gpu.record
-    for dispatch in tapes[-1]:
-        by_shader[dispatch.pipeline.label].append(dispatch)
-    idle = gpu_seconds(gpu, [])
-    return ", ".join(f"{name} {1000 * (gpu_seconds(gpu, own) - idle):.2f}" for name, own in by_shader.items())
+def shares(program: VulkanProgram, batch: list[Chunk]) -> str:
+    """The milliseconds that each kernel takes in one step, by the GPU's clock."""
+    timeline, nanoseconds = program.time(partial(run_step, program, batch)), Counter()
+    (run,), (track,) = timeline.runs, timeline.tracks
+    for doing, took in zip(track.doing, np.diff(track.times), strict=False):
+        if doing >= 0:
+            nanoseconds[run.steps[doing].kernel.name] += took
+    return ", ".join(f"{name} {took / 1e6:.2f}" for name, took in nanoseconds.most_common())
 
 
 SECTIONS = {run.__name__: run for run in (suite, bandwidth, speed, transformers, tuning)}

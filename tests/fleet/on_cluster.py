@@ -38,10 +38,11 @@ def flags(tmp_path):
     return *ON_A_CLUSTER[1:], "--replicas", 1, "--cache-dir", tmp_path
 
 
-def test_a_replica_that_cannot_load_ends_the_server_with_one_line(ray, flags, tmp_path):
+def test_a_replica_that_cannot_load_ends_the_server_with_its_error_and_no_traceback(ray, flags, tmp_path):
     with serving(*flags, model=tmp_path / "missing.gguf") as server:
         assert server.process.wait(PATIENCE) == 1
-        (line,) = server.log.splitlines()
+        *_, line = server.log.splitlines()  # On a busy machine, Ray first warns that the replica is slow to start.
+        assert "Traceback" not in server.log
     assert line.startswith("error: a replica did not start: ") and "missing.gguf" in line
 
 

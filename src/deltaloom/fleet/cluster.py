@@ -49,7 +49,7 @@ def connected(address: str | None) -> Iterator[None]:
     """To the cluster at `address`, or else to a Ray of our own, which ends with this."""
     assert "ray" not in sys.modules, "Ray reads its settings on import"
     os.environ.update(_QUIET)
-    if address is None:  # Ray would keep a token in the home folder. Whoever has one can run code as this user.
+    if address is None:  # The token lets anyone run code as this user, and Ray would keep its own in a file.
         os.environ.update(_SLOW_TIMERS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray.serve
 

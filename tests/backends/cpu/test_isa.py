@@ -17,7 +17,7 @@ from deltaloom.backends.cpu.launches import variant
 from deltaloom.backends.cpu.native import target_machine
 from deltaloom.backends.cpu.panels import float_tiling, panels_of
 from deltaloom.backends.cpu.tiling import EXPERT_COLUMNS, EXPERT_ROWS, MOST_HEADS
-from deltaloom.formats.dtypes import IQ4_NL, Q4_K, Q6_K, Q8_0
+from deltaloom.formats.dtypes import F16, IQ4_NL, Q4_K, Q6_K, Q8_0
 
 NEON = Isa("sdot", 4, 4, True, "generic", "+dotprod", triple="aarch64-unknown-linux-gnu")
 APPLE = replace(NEON, cpu="apple-m1", triple="arm64-apple-darwin24.0.0")
@@ -76,6 +76,15 @@ def test_neon_multiplies_by_a_lane_of_activations_in_registers(isa, dtype):
     count, spills = hottest_loop(text, r"sdot.*\[\d\]", ARM_SPILL)
     assert count == 8 * 2 * isa.tile_rows
     assert spills <= 2  # Q6_K's starts take one register too many.
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="needs the x86 assembler")
+@pytest.mark.parametrize(("system", "register"), [("apple-darwin22", r"%e?di"), ("pc-windows-msvc-elf", "%xmm0")])
+def test_without_f16c_a_half_is_read_from_the_register_that_its_caller_passes_it_in(system, register):
+    isa = Isa("plain", 4, 4, True, "nehalem", "", triple=f"x86_64-{system}")
+    caller, callee = assembly(isa, "weights.embed", panels_of(isa, F16)).split("__extendhfsf2:")
+    assert re.search(rf", {register}\n\s+call", caller)
+    assert re.search(r"%(e?di|xmm0)", callee).group() in re.findall(register, callee)
 
 
 def test_neon_looks_levels_up_in_a_register():

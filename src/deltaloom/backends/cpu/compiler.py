@@ -41,7 +41,7 @@ def optimised_module(isa: Isa, variant: Variant) -> tuple[llvm.ModuleRef, list[P
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     if isa.dot == "plain":  # Only code generation calls these, so the passes would have dropped them.
-        module.link_in(_parsed(half_conversions(), machine))
+        module.link_in(_parsed(half_conversions(isa.triple), machine))
         _hide_all_but(module, variant.symbol)
     return module, parameters
 

@@ -22,13 +22,14 @@ def _narrow(single: Tile) -> Tile:
     subnormal = (size.bits(F32) + 0.5).bits(U32) & 0x7FF  # The sum's last place is a subnormal's.
     finite = where(size < _REBIAS + (1 << 23), subnormal, size - _REBIAS + 0xFFF + (size >> 13 & 1) >> 13)
     result = where(size > 0x7F800000, 0x7E00, where(size < 0x47800000, finite, 0x7C00))
-    return (result | word >> 31 << 15).to(U16).bits(F16)
+    return (result | word >> 31 << 15).to(U16)
 
 
-def half_conversions() -> ir.Module:
-    module = ir.Module()
-    for name, source, target, convert in ("__extendhfsf2", F16, F32, _widen), ("__truncsfhf2", F32, F16, _narrow):
+def half_conversions(triple: str) -> ir.Module:
+    """macOS passes a half to them in an integer register, and other systems in a float one."""
+    module, half = ir.Module(), U16 if "apple" in triple else F16
+    for name, source, target, convert in ("__extendhfsf2", half, F32, _widen), ("__truncsfhf2", F32, half, _narrow):
         function = ir.Function(module, ir.FunctionType(target.llvm(), [source.llvm()]), name)
         with emitting(emit := ir.IRBuilder(function.append_basic_block())):
-            emit.ret(*convert(Tile(source, 1, function.args)).rows)
+            emit.ret(*convert(Tile(source, 1, function.args)).bits(target).rows)
     return module

@@ -59,9 +59,10 @@ def by_part(nbytes: Mapping[str, int], plan: Plan, ports: Mapping[str, Port], si
     """Sums the bytes of buffers outside the arena, given by name. Snapshots take their share of each slot buffer."""
     parts = Counter(dict.fromkeys(("state", "snapshots", "kv", "stashes", "draft head", "tables"), 0))
     for name, size in nbytes.items():
+        buffer = plan.used[name]
         if state := ports[name].state:
             parts["state" if state[0] is Layout.BOUNDARY else "kv"] += size
-        elif (buffer := plan.used[name]).role is Role.STASH and sizes["depth"]:  # A kernel may keep a count in one.
+        elif buffer.role is Role.STASH and buffer.nbytes(sizes):  # An empty one is only an allocator's least block.
             parts["stashes" if STASHES in buffer.shape else "draft head"] += size
         elif buffer.role in (Role.WEIGHT, Role.GRADIENT_SUM):
             parts["weights" if buffer.role is Role.WEIGHT else "gradients"] += size

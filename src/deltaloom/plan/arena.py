@@ -7,7 +7,7 @@ from deltaloom.plan.buffers import Role
 from deltaloom.plan.plan import Plan, Step
 
 ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
-ARENA_ROLES = Role.ACTIVATION, Role.SCRATCH, Role.GRADIENT
+ARENA_ROLES = Role.ACTIVATION, Role.GRADIENT
 
 
 @dataclass(frozen=True)

@@ -37,12 +37,16 @@ class Role(StrEnum):
     INPUT = auto()  # Written by the host before each step.
     OUTPUT = auto()  # Read by the host after it.
     ACTIVATION = auto()  # Written once by one step, read by later ones.
-    SCRATCH = auto()  # Of use only inside one step.
     WEIGHT = auto()
     STATE = auto()  # Kept from one run of the plan to the next.
     STASH = auto()  # Kept too, but only for speculation: no checkpoint holds it.
+    COUNTER = auto()  # Kept too, but only for a kernel's threads to meet by. It starts at zero.
     GRADIENT = auto()  # Of an activation, and as short-lived.
     GRADIENT_SUM = auto()  # One that runs add to, until the host clears it.
+
+
+# Those that hold something when a run starts.
+KEPT_ROLES = Role.INPUT, Role.WEIGHT, Role.STATE, Role.STASH, Role.COUNTER, Role.GRADIENT_SUM
 
 
 def gradient_of(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from deltaloom.errors import PlanError
 from deltaloom.formats.dtypes import DType
-from deltaloom.plan.buffers import Buffer, Role, Sizes, gradient_of
+from deltaloom.plan.buffers import KEPT_ROLES, Buffer, Role, Sizes, gradient_of
 from deltaloom.plan.contract import Access, KernelSpec, Port
 from deltaloom.plan.cost import Cost
 from deltaloom.plan.inputs import Extent, Phase
@@ -62,8 +62,7 @@ class Plan:
     derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self, checked: Collection[Step]) -> None:
-        kept = Role.INPUT, Role.WEIGHT, Role.STATE, Role.STASH, Role.GRADIENT_SUM
-        given = {name for name, buffer in self.buffers.items() if buffer.role in kept}
+        given = {name for name, buffer in self.buffers.items() if buffer.role in KEPT_ROLES}
         written: dict[bool, set[str]] = defaultdict(given.copy)
         for buffer in self.buffers.values():
             self._check_alias(buffer)

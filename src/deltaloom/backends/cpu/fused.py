@@ -110,7 +110,7 @@ def attend(kv: DType) -> KernelSpec:
 
 # The shared one, with a 64-bit count for each key head of a sequence, by which its pieces find the last to finish.
 SPLIT_DELTA_NET = replace(
-    GATED_DELTA_NET, ports=(*GATED_DELTA_NET.ports, Port("arrivals", Access.UPDATE, "stashes 2*key_heads", (I32,)))
+    GATED_DELTA_NET, ports=(*GATED_DELTA_NET.ports, Port("arrivals", Access.UPDATE, "sequences 2*key_heads", (I32,)))
 )
 
 # y = table[shortlist], in panels. `held` has one more than the token in each row of y, so only changes are copied.

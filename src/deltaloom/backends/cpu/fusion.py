@@ -22,7 +22,7 @@ from deltaloom.plan import kernels as op
 from deltaloom.plan.adapters import LORA_DOWN, LORA_UP
 from deltaloom.plan.buffers import Buffer, Role
 from deltaloom.plan.contract import KernelSpec
-from deltaloom.plan.inputs import PAIR, SHORTLIST, STASHES
+from deltaloom.plan.inputs import PAIR, SEQUENCES, SHORTLIST
 from deltaloom.plan.plan import Plan, Step
 from deltaloom.plan.rewrite import Graph, rewrite
 
@@ -52,7 +52,8 @@ def _delta_net(graph: Graph, step: Step) -> Sequence[Step] | None:
     if not (steps := gated_delta_net(graph, step)):
         return None
     (layer,) = steps
-    arrivals = graph.declare(Buffer("arrivals", Role.STASH, I32, (STASHES, PAIR * int(layer.params["key_heads"]))))
+    shape = SEQUENCES, PAIR * int(layer.params["key_heads"])
+    arrivals = graph.declare(Buffer("arrivals", Role.COUNTER, I32, shape))
     return [replace(layer, kernel=fused.SPLIT_DELTA_NET, bindings={**layer.bindings, "arrivals": arrivals})]
 
 

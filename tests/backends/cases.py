@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.backends.step import Carry, Chunk, Draw
-from deltaloom.formats.blocks import ENCODERS
 from deltaloom.formats.dtypes import BF16, F16, F32, FLOAT_TYPES, IQ4_XS, Q2_K, Q4_K, Q6_K, Q8_0, WEIGHT_TYPES, DType
+from deltaloom.formats.encoders import ENCODERS
 from deltaloom.formats.quantize import quantize
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan import kernels as op
@@ -18,7 +18,7 @@ from deltaloom.plan.builder import State
 from deltaloom.plan.contract import KernelSpec
 from deltaloom.plan.inputs import OUTPUTS, PAGE_TOKENS, ROWS
 from tests.backends.harness import Batch, Net, fixed, single_chunks
-from tests.formats.blocks import SCALE_BYTES, seeded_blocks, set_units
+from tests.formats.blocks import scale_bytes, seeded_blocks, set_units
 
 BLOCK_TYPES = tuple(dtype for dtype in WEIGHT_TYPES if dtype not in FLOAT_TYPES)
 ENCODED_TYPES = (*FLOAT_TYPES, *ENCODERS)
@@ -161,7 +161,7 @@ def extreme_matmul(net: Net, dtype: DType) -> None:
     blocks = np.empty((len(fills), depth // dtype.block, dtype.block_bytes), np.uint8)
     for row, (codes, scales) in zip(blocks, fills, strict=True):
         row[:] = codes
-        row[:, SCALE_BYTES.get(dtype, slice(0))] = scales
+        row[:, scale_bytes(dtype)] = scales
         set_units(row, dtype, np.ones)
     signs = [sign * (-1) ** (np.arange(depth) // run) for run in (depth, 1, 2, 16) for sign in (1, -1)]
     x = net.input(np.resize(127 * np.array(signs, np.float32), (net.rows, depth)))

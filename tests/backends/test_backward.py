@@ -9,7 +9,7 @@ import pytest
 from deltaloom.backends.cpu import library
 from deltaloom.backends.cpu.footprint import CpuFootprint
 from deltaloom.backends.host import read_flat
-from deltaloom.formats.dtypes import F32, WEIGHT_TYPES
+from deltaloom.formats.dtypes import F32, Q4_K, WEIGHT_TYPES
 from deltaloom.formats.tensor import Tensor
 from deltaloom.plan import kernels as op
 from deltaloom.plan import training_kernels as whole
@@ -141,7 +141,7 @@ CASES = {
     "cross_entropy": entropy,
 }
 FROZEN = {f"frozen {dtype}": product(75, 512, dtype) for dtype in WEIGHT_TYPES[1:]}
-FROZEN["frozen Q4_K experts"] = lambda t: experts(t, routed=False, dtype=WEIGHT_TYPES[6], depth=256)
+FROZEN["frozen Q4_K experts"] = lambda t: experts(t, routed=False, dtype=Q4_K, depth=256)
 
 
 @cache

@@ -1,31 +1,29 @@
-"""Blocks of any quantised type, made without an encoder."""
+"""Blocks of any type that has a layout, made without an encoder."""
 
 import numpy as np
 
-from deltaloom.formats import convert, dtypes
 
-# The bytes of a block that hold its f16 units, where they are not the first two.
-UNIT_BYTES = {
-    **dict.fromkeys([dtypes.Q4_1, dtypes.Q5_1, dtypes.Q4_K, dtypes.Q5_K], slice(4)),
-    **dict.fromkeys([dtypes.Q3_K, dtypes.Q6_K, *dtypes.FLAT_TYPES, convert.TQ1_0, convert.TQ2_0], slice(-2, None)),
-    dtypes.Q2_K: slice(-4, None),
-}
-SCALE_BYTES = {
-    **dict.fromkeys([dtypes.Q4_K, dtypes.Q5_K], slice(4, 16)),
-    **dict.fromkeys([dtypes.Q6_K, *dtypes.FLAT_TYPES], slice(-18, -2)),
-    dtypes.Q2_K: slice(16),
-    dtypes.Q3_K: slice(-14, -2),
-    dtypes.IQ4_XS: slice(2, 8),
-}
+def places(numbers, count):
+    """Every bit of a block that holds a part of these numbers."""
+    fields = numbers.fields if numbers else ()
+    return [field.place(index) + bit for field in fields for index in range(count) for bit in range(field.bits)]
+
+
+def scale_bytes(dtype):
+    """Those that hold scales or mins."""
+    layout = dtype.layout
+    groups = dtype.block // layout.group
+    return sorted({bit // 8 for numbers in (layout.scales, layout.mins) for bit in places(numbers, groups)})
 
 
 def set_units(blocks, dtype, values):
     """`values` takes a shape."""
-    if dtype == dtypes.MXFP4:
-        blocks[..., 0] = 127 + np.frexp(values(blocks.shape[:-1]))[1]
-    else:
-        units = blocks[..., UNIT_BYTES.get(dtype, slice(2))].view(np.float16)
-        units[:] = values(units.shape)
+    chosen = values((*blocks.shape[:-1], len(dtype.layout.units)))
+    for index, unit in enumerate(dtype.layout.units):
+        if unit.exponent:
+            blocks[..., unit.at] = 127 + np.frexp(chosen[..., index])[1]
+        else:
+            blocks[..., unit.at : unit.at + 2] = chosen[..., index, None].astype("<f2").view(np.uint8)
 
 
 def seeded_blocks(random, dtype, rows, depth):

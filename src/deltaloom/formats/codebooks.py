@@ -12,17 +12,9 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats.blocks import Bytes
-from deltaloom.formats.dtypes import IQ1_FLAT, IQ2_FLAT, IQ3_S_FLAT, IQ3_XXS_FLAT, DType
-from deltaloom.formats.flat import GROUPS
-
-IQ1_S = DType("IQ1_S", 256, 50)
-IQ1_M = DType("IQ1_M", 256, 56)
-IQ2_XXS = DType("IQ2_XXS", 256, 66)
-IQ2_XS = DType("IQ2_XS", 256, 74)
-IQ2_S = DType("IQ2_S", 256, 82)
-IQ3_XXS = DType("IQ3_XXS", 256, 98)
-IQ3_S = DType("IQ3_S", 256, 110)
+from deltaloom.formats import dtypes
+from deltaloom.formats.dtypes import DType
+from deltaloom.formats.packing import Bytes
 
 Integers = NDArray[np.integer]
 
@@ -89,13 +81,13 @@ def _iq3_s(blocks: Bytes) -> _Parts:
 
 # Each type's flat type, and its reader.
 CODEBOOKS: dict[DType, tuple[DType, Callable[[Bytes], _Parts]]] = {
-    IQ1_S: (IQ1_FLAT, _iq1_s),
-    IQ1_M: (IQ1_FLAT, _iq1_m),
-    IQ2_XXS: (IQ2_FLAT, _iq2_xxs),
-    IQ2_XS: (IQ2_FLAT, _iq2_xs),
-    IQ2_S: (IQ2_FLAT, _iq2_s),
-    IQ3_XXS: (IQ3_XXS_FLAT, _iq3_xxs),
-    IQ3_S: (IQ3_S_FLAT, _iq3_s),
+    dtypes.IQ1_S: (dtypes.IQ1_FLAT, _iq1_s),
+    dtypes.IQ1_M: (dtypes.IQ1_FLAT, _iq1_m),
+    dtypes.IQ2_XXS: (dtypes.IQ2_FLAT, _iq2_xxs),
+    dtypes.IQ2_XS: (dtypes.IQ2_FLAT, _iq2_xs),
+    dtypes.IQ2_S: (dtypes.IQ2_FLAT, _iq2_s),
+    dtypes.IQ3_XXS: (dtypes.IQ3_XXS_FLAT, _iq3_xxs),
+    dtypes.IQ3_S: (dtypes.IQ3_S_FLAT, _iq3_s),
 }
 
 
@@ -112,11 +104,12 @@ def _rank_planes(dtype: DType) -> list[Bytes]:
 
 
 def flatten(dtype: DType, blocks: Bytes) -> Bytes:
-    """[blocks, block_bytes] of a codebook type, as those of its flat type."""
-    _, read = CODEBOOKS[dtype]
-    parts = read(blocks)
+    """[blocks, block_bytes] of a codebook type, as those of its flat type. It works on whole planes, for speed."""
+    flat, read = CODEBOOKS[dtype]
+    assert flat.layout
+    parts, groups = read(blocks), flat.block // flat.layout.group
     planes: list[Integers] = [table.take(parts.entries) for table in _rank_planes(dtype)]
     if parts.entries.shape[1] > parts.signs.shape[1]:  # An entry fills half a byte.
         planes = [plane[:, ::2] | plane[:, 1::2] << 4 for plane in planes]
-    scales = (2 * parts.scales + 1).repeat(GROUPS // parts.scales.shape[1], axis=1)
+    scales = (2 * parts.scales + 1).repeat(groups // parts.scales.shape[1], axis=1)
     return np.hstack([*planes, parts.signs, scales, parts.unit], dtype=np.uint8, casting="unsafe")

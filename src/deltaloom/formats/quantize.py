@@ -8,8 +8,9 @@ from typing import get_args
 import numpy as np
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.blocks import ENCODERS, Bytes
 from deltaloom.formats.dtypes import FLOAT_TYPES, Q4_K, Q5_0, Q6_K, Q8_0, DType
+from deltaloom.formats.encoders import ENCODERS
+from deltaloom.formats.packing import Bytes
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 from deltaloom.options import Quant

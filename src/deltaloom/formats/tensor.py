@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats import flat
-from deltaloom.formats.dtypes import BF16, F16, F32, FLAT_TYPES, I8, I32, DType
+from deltaloom.formats.dtypes import BF16, F16, F32, I8, I32, DType
+from deltaloom.formats.packing import decode
 
 NUMPY_TYPES: dict[DType, np.dtype[np.generic]] = {
     I8: np.dtype(np.int8),
@@ -19,8 +19,8 @@ NUMPY_TYPES: dict[DType, np.dtype[np.generic]] = {
 
 
 def dequantize(dtype: DType, stored: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """Rows of ggml's blocks, as rows of weights."""
-    import gguf  # Slow to import, and a type that has kernels needs no decoding.
+    """Rows of ggml's blocks, as rows of weights, for a type that has no layout."""
+    import gguf  # Slow to import.
 
     return gguf.dequantize(stored, gguf.GGMLQuantizationType[dtype.name])
 
@@ -64,7 +64,7 @@ class Tensor:
             return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         if self.dtype in NUMPY_TYPES:
             return stored.view(NUMPY_TYPES[self.dtype]).astype(np.float32)
-        return flat.decode(self.dtype, stored) if self.dtype in FLAT_TYPES else dequantize(self.dtype, stored)
+        return decode(self.dtype, stored) if self.dtype.layout else dequantize(self.dtype, stored)
 
     def array(self) -> NDArray[np.float32]:
         """The whole tensor, decoded."""

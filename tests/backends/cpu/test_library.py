@@ -97,7 +97,7 @@ def test_an_edit_to_any_source_of_a_kernel_compiles_again(starts, monkeypatch, t
     monkeypatch.setattr(library, "_PACKAGE", package)
     assert not starts.compiles()
     cpu = [f"backends/cpu/{name}.py" for name in ("kernels/gdn", "vector/dot", "tiling", "panels", "compiler")]
-    for source in *cpu, "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py", "llm.py":
+    for source in *cpu, "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py", "formats/block_layout.py", "llm.py":
         with (package / source).open("a") as file:
             file.write("EDITED = True\n")
         assert bool(starts.compiles()) == (source != "llm.py"), source

@@ -33,7 +33,7 @@ values = np.zeros((1, 1, len(x) // isa.panel, 1, isa.panel), np.float16)
 tables = dict(positions=zero, row_sequences=zero, page_table=zero[None], turns=np.zeros((1, 1, 2), np.int32))
 sizes = dict(heads=1, kv_heads=1, dim=len(x))
 pages = dict(keys=keys, values=values, key_scales=None, value_scales=None)
-run("attention.store_kv", isa, k=x[None], v=x[None], **pages, **tables, **sizes)
+run("pages.store_kv", isa, k=x[None], v=x[None], **pages, **tables, **sizes)
 np.testing.assert_array_equal(values.ravel(), x.astype(np.float16))
 """
 

@@ -57,28 +57,35 @@ def test_attention_merges_its_segments_in_order_with_more_threads_than_cores():
     assert_same_bits(net.run(CPU, CROWD)["y"], net.run(CPU, 1)["y"])
 
 
+def members():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("deltaloom-cpu")}
+
+
+@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs a clock for each thread")
 def test_an_idle_team_uses_no_cpu():
+    before = members()
     program, _ = running(4)
     with closing(program):
-        time.sleep(0.2)
-        before = time.process_time()
-        time.sleep(0.4)
-        assert time.process_time() - before < 0.04
+        clocks = [time.pthread_getcpuclockid(member.ident) for member in members() - before]
+        used = sum(map(time.clock_gettime, clocks))
+        time.sleep(0.3)
+        assert len(clocks) == 3
+        assert sum(map(time.clock_gettime, clocks)) - used < 0.02  # Each may still have 100 us to spin.
 
 
 @pytest.mark.parametrize("ending", ["close", "drop"])
 @pytest.mark.parametrize("pause", [0, 0.02], ids=["spinning", "asleep"])
 def test_a_finished_program_leaves_no_threads(ending, pause):
-    before = set(threading.enumerate())
+    before = members()
     program, _ = running(4)
-    assert len(members := set(threading.enumerate()) - before) == 3
+    assert len(team := members() - before) == 3
     time.sleep(pause)
     if ending == "close":
         program.close()
     else:
         del program
         gc.collect()
-    assert not any(member.is_alive() for member in members)
+    assert not any(member.is_alive() for member in team)
 
 
 def test_a_closed_program_refuses_to_run_and_its_last_results_stay_readable():

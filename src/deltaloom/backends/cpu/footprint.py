@@ -12,7 +12,7 @@ from deltaloom.backends.cpu.team import control_bytes
 from deltaloom.backends.cpu.tiling import TAPE_WORDS
 from deltaloom.backends.cpu.training_launches import training_launch
 from deltaloom.backends.footprint import Code, Footprint, by_part, source_of
-from deltaloom.plan.arena import ARENA_ROLES, Arena, lay_out
+from deltaloom.plan.arena import ARENA_ROLES, Arena
 from deltaloom.plan.buffers import Sizes
 from deltaloom.plan.inputs import Extent
 from deltaloom.plan.plan import Plan, Step
@@ -55,7 +55,7 @@ class CpuFootprint(Footprint):
         return Code(name, (source_of(module),), int8) if how.items else None
 
     def arena(self, sizes: Sizes) -> Arena:
-        return lay_out(self.fused.resized(sizes), self.blocks.stages)
+        return self.blocks.arena(sizes)
 
     def scratch_bytes(self, sizes: Sizes) -> int:
         """For each thread."""

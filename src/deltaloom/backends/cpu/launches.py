@@ -45,7 +45,7 @@ _BY_ROW = {
     "rope_angles": "rope",
     "rotate": "rope",
 }
-_GDN = "delta_rule", "gated_delta_net"
+_RECURRENT = {"delta_rule": "delta.delta_rule", "gated_delta_net": "gdn.gated_delta_net"}
 _MULTIPLES = {
     "rms_norm": {"dim": WIDTH},
     "l2_norm": {"dim": WIDTH},
@@ -108,7 +108,7 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes, gate: DT
         case "gather_rows":
             return Launch(variant("weights.gather_rows", panels_of(isa, dtype)), -(-n["listed"] // isa.panel))
         case "store_kv":
-            return Launch(variant("attention.store_kv", isa), n["rows"], extra={"heads": n.get("heads", 0)})
+            return Launch(variant("pages.store_kv", isa), n["rows"], extra={"heads": n.get("heads", 0)})
         case "attend":
             return _attend(isa, threads, n)
         case "causal_conv" | "delay":
@@ -120,7 +120,7 @@ def launch(isa: Isa, threads: int, kernel: str, dtype: DType, n: Sizes, gate: DT
             scratch_bytes = 4 * ((RUN_TOKENS + 2 * n.get("history", 0) + 1) * row + spare)
             heads, group = n["sequences"] * n["key_heads"], n["value_heads"] // n["key_heads"]
             pieces = key_head_pieces(threads, heads, group) if kernel == "gated_delta_net" else 1
-            return _in_pieces(variant(f"gdn.{kernel}"), heads, pieces, scratch_bytes)
+            return _in_pieces(variant(_RECURRENT[kernel]), heads, pieces, scratch_bytes)
         case "take_rows":
             return Launch(variant("plain.take_rows"), n["outputs"])
         case "sample":
@@ -145,9 +145,9 @@ def catalogue(isa: Isa, dtypes: Collection[DType] = WEIGHT_TYPES) -> Iterator[Va
     yield variant("experts.expert_matmul", isa)
     yield from (variant(f"experts.{kernel}") for kernel in ("route", "sort_routes", "mix_experts"))
     yield from (variant("adapters.lora_down", isa), variant("adapters.adapted_matmul", panels_of(isa, F16)))
-    yield variant("attention.store_kv", isa)
+    yield variant("pages.store_kv", isa)
     yield from (variant("attention.attend", float_tiling(isa, heads)) for heads in range(1, MOST_HEADS + 1))
-    yield from (variant(f"gdn.{kernel}") for kernel in _GDN)
+    yield from map(variant, _RECURRENT.values())
     yield from (variant("plain.combine", kernel) for kernel in _COMBINATIONS)
     yield from (variant(f"{module}.{kernel}") for kernel, module in _BY_ROW.items())
     yield from map(variant, ("windows.slide", "plain.take_rows", "sampling.sample", "crew.work", "crew.dismiss"))

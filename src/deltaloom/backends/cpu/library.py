@@ -28,7 +28,10 @@ from deltaloom.machine import CLOCK, CLOCK_ARGUMENTS, NAP
 from deltaloom.progress import Progress
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = "backends/cpu/**/*.py", "backends/timeline.py", "plan/inputs.py", "plan/kernels.py", "formats/dtypes.py"
+_SOURCES = (
+    *("backends/cpu/**/*.py", "backends/timeline.py"),
+    *("plan/inputs.py", "plan/kernels.py", "formats/dtypes.py", "formats/block_layout.py"),
+)
 
 _lock = threading.Lock()
 _libraries: dict[Isa, dict[str, Compiled]] = {}

@@ -108,10 +108,10 @@ class MemoryMap:
         return arrange(self.isa, buffer, buffer.extents(sizes), self.ports[name])
 
     def shared_block(self, sizes: Sizes) -> tuple[int, bool]:
-        return self._arena(sizes).nbytes + self.weight_bytes + ALIGNMENT, True  # `embed` reads a little past a record.
+        return self.arena(sizes).nbytes + self.weight_bytes + ALIGNMENT, True  # `embed` reads a little past a record.
 
     def shared_offsets(self, sizes: Sizes) -> dict[str, int]:
-        arena = self._arena(sizes)
+        arena = self.arena(sizes)
         weights = {name: arena.nbytes + offset for name, offset in self._weight_offsets.items()}
         return {name: place.offset for name, place in arena.placements.items()} | weights
 
@@ -125,7 +125,7 @@ class MemoryMap:
             blocks.update(dict.fromkeys(names, (nbytes, streamed and nbytes >= HUGE_PAGE)))
         return blocks
 
-    def _arena(self, sizes: Sizes) -> Arena:
+    def arena(self, sizes: Sizes) -> Arena:
         if (batch := (sizes["rows"], sizes["outputs"])) not in self._arenas:
             self._arenas[batch] = lay_out(self._plan.resized(sizes), self.stages)
         return self._arenas[batch]

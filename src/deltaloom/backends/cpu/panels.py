@@ -10,7 +10,7 @@ the order that a product reads it:
     mins     [groups / 2, panel, 2], where groups have bytes for them
     units    [panel] for the scales, then [panel] for the mins
 
-A weight is `unit * scale * (code - zero) - min_unit * min`. A type with `LEVELS` stores an index in the code's place,
+A weight is `unit * scale * (code - zero) - min_unit * min`. A type with levels stores an index in the code's place,
 and its code is that level plus `zero`. A record of activations, for one row and block, is:
 
     codes    [block] int8
@@ -24,40 +24,33 @@ from typing import Self
 
 from deltaloom.backends.cpu.isa import Isa
 from deltaloom.backends.cpu.tiling import DENSE_TILE_ROWS, SLAB_WEIGHTS
-from deltaloom.formats import dtypes
+from deltaloom.formats.block_layout import SPAN, BlockLayout
 from deltaloom.formats.dtypes import DType
-
-SPAN = 32
 
 
 @dataclass(frozen=True)
 class Coding:
+    """How a type's weights are multiplied."""
+
     bits: int  # Of the codes that are multiplied.
-    zero: int = 0
-    group: int = SPAN  # Columns that share a scale.
-    mins: bool = False
-    shared: bool = False  # Whether a group's min is the high nibble of its scale's byte.
+    zero: int
+    group: int  # Columns that share a scale.
+    mins: bool
+    shared: bool  # Whether a group's min is the high nibble of its scale's byte.
 
 
-CODINGS = {
-    dtypes.Q8_0: Coding(8, zero=128),
-    dtypes.Q4_0: Coding(4, zero=8),
-    dtypes.Q5_0: Coding(5, zero=16),
-    dtypes.Q4_K: Coding(4, mins=True),
-    dtypes.Q5_K: Coding(5, mins=True),
-    dtypes.Q6_K: Coding(6, zero=32, group=16),
-    dtypes.Q4_1: Coding(4, mins=True),
-    dtypes.Q5_1: Coding(5, mins=True),
-    dtypes.Q2_K: Coding(2, group=16, mins=True, shared=True),
-    dtypes.Q3_K: Coding(3, zero=4, group=16),
-    dtypes.IQ4_NL: Coding(8, zero=128),
-    dtypes.IQ4_XS: Coding(8, zero=128),
-    dtypes.MXFP4: Coding(5, zero=16),
-    dtypes.IQ1_FLAT: Coding(6, zero=32, group=16),
-    dtypes.IQ2_FLAT: Coding(8, zero=128, group=16),
-    dtypes.IQ3_XXS_FLAT: Coding(8, zero=128, group=16),
-    dtypes.IQ3_S_FLAT: Coding(8, zero=128, group=16),
-}
+def _coding(layout: BlockLayout) -> Coding:
+    """Codes with a zero point take a whole byte if AVX2's 16-bit sums could not hold a group's products."""
+    codes, group = layout.codes, min(layout.group, SPAN)
+    reach = 2**15 // (group // 2 * 128)  # The largest code that those can hold: 16, or 32 in a group of 16.
+    if not codes.levels and (not codes.least or max(-codes.least, codes.most) <= reach):
+        bits, zero = codes.bits, -codes.least
+    elif -reach <= codes.least and codes.most < reach:
+        bits, zero = reach.bit_length(), reach
+    else:
+        bits, zero = 8, 128
+    nibbles = all(numbers and numbers.least >= 0 and numbers.most < 16 for numbers in (layout.scales, layout.mins))
+    return Coding(bits, zero, group, mins=bool(layout.min_unit), shared=nibbles)
 
 
 @dataclass(frozen=True)
@@ -99,6 +92,11 @@ class Panels:
     unpacked: bool = False
 
     @property
+    def layout(self) -> BlockLayout:
+        assert self.dtype.layout
+        return self.dtype.layout
+
+    @property
     def roomy(self) -> Self:
         return replace(self, unpacked=True)
 
@@ -113,7 +111,7 @@ class Panels:
     @property
     def indexed(self) -> bool:
         """Whether the planes hold indices of levels."""
-        return self.dtype in dtypes.LEVELS and not self.unpacked
+        return bool(self.layout.codes.levels) and not self.unpacked
 
     @property
     def min_groups(self) -> int:
@@ -123,7 +121,7 @@ class Panels:
     @property
     def planes(self) -> tuple[int, ...]:
         """The widths of the bit planes, lowest bits first."""
-        bits = 8 if self.unpacked else dtypes.index_bits(self.dtype) if self.indexed else self.coding.bits
+        bits = 8 if self.unpacked else self.layout.codes.bits if self.indexed else self.coding.bits
         return tuple(width for width in (8, 4, 2, 1) if bits & width)
 
     @property
@@ -176,6 +174,7 @@ class Panels:
 
 
 def panels_of(isa: Isa, dtype: DType) -> Panels | FloatPanels:
-    if not (coding := CODINGS.get(dtype)):
+    if not dtype.layout:
         return FloatPanels(isa, dtype)
+    coding = _coding(dtype.layout)
     return Panels(isa, dtype, replace(coding, zero=0) if coding.bits == 8 and isa.signed_bytes else coding)

@@ -62,7 +62,6 @@ class CpuProgram(HostProgram):
         self._runs: list[Run] | None = None  # While it is timed.
         self._blank_tapes = list(allocate(footprint.tape_bytes).view(np.int64).reshape(KEPT_TAPES, -1, TAPE_WORDS))
         self._tapes: dict[Extent, tuple[Tape, list[Step]]] = {}  # The least recently used comes first.
-        self._models = _models(plan)
         self._packed: dict[tuple[Step, str], tuple[Function, list[int]]] = {}
 
     def view(self, name: str) -> NDArray[Any]:
@@ -112,9 +111,9 @@ class CpuProgram(HostProgram):
         for stage in (stage for stage in self._footprint.blocks.stages if stage[0].phase == extent.phase):
             calls = []
             for step in stage:
-                if (model := self._models[step]) not in launches:
-                    launches[model] = self._footprint.launch(self.plan, model, extent)
-                how, variables = launches[model]
+                if (exemplar := self.plan.exemplars[step]) not in launches:
+                    launches[exemplar] = self._footprint.launch(self.plan, exemplar, extent)
+                how, variables = launches[exemplar]
                 if how.items:
                     function, packed = self._pack(step, how, variables)
                     calls.append([function.address, address + 8 * len(words), how.items, how.split])
@@ -139,9 +138,3 @@ class CpuProgram(HostProgram):
         for name, at in function.integers:
             words[at] = int(numbers[name])
         return function, words
-
-
-def _models(plan: Plan) -> dict[Step, Step]:
-    """For each step, the first that differs from it in nothing but its buffers' names. Layers repeat."""
-    first: dict[object, Step] = {}
-    return {step: first.setdefault(plan.form(step), step) for step in plan.steps}

@@ -5,7 +5,7 @@ A panel interleaves PANEL rows, one for each of as many neighbouring threads. It
     vectors  [vectors, PANEL] of 16 bytes
     halves   [halves, PANEL] of 2 bytes: what a block has besides, such as its f16 unit. An odd byte is padded.
 
-A block of a float matrix is 8 columns. `wgsl/spans.wgsl` reads them all.
+A block of a float matrix is 8 columns. `wgsl/spans.wgsl` reads them all, with the help of `spans.py`.
 """
 
 from dataclasses import dataclass
@@ -13,12 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from deltaloom.formats import dtypes
+from deltaloom.formats.block_layout import SPAN
 from deltaloom.formats.dtypes import DType
 
 PANEL = 16
-_UNIT_LAST = (dtypes.Q2_K, dtypes.Q3_K, dtypes.Q6_K, *dtypes.FLAT_TYPES)
-_MINIMUMS = {dtypes.Q4_1: 1, dtypes.Q5_1: 1, dtypes.Q4_K: 1, dtypes.Q5_K: 1, dtypes.Q2_K: 2}
 
 
 @dataclass(frozen=True)
@@ -27,12 +25,12 @@ class Panels:
 
     @property
     def quantised(self) -> bool:
-        return self.dtype not in dtypes.FLOAT_TYPES
+        return self.dtype.layout is not None
 
     @property
     def span(self) -> int:
         """The columns that a thread takes at a time."""
-        return 32 if self.quantised else 8
+        return SPAN if self.quantised else 8
 
     @property
     def block(self) -> int:
@@ -43,22 +41,29 @@ class Panels:
         return self.block // self.span
 
     @property
+    def lead(self) -> int:
+        """The bytes of a block before its vectors, which start in step with the codes."""
+        return self.dtype.layout.codes.fields[0].at % 16 if self.dtype.layout else 0
+
+    @property
     def vectors(self) -> int:
-        return self.dtype.size(self.block) // 16
+        return (self.dtype.size(self.block) - self.lead) // 16
 
     @property
     def minimums(self) -> int:
         """In each span."""
-        return _MINIMUMS.get(self.dtype, 0)
-
-    @property
-    def levels(self) -> tuple[int, ...]:
-        """What each code stands for, where they are not evenly spaced."""
-        return dtypes.LEVELS.get(self.dtype, ())
+        layout = self.dtype.layout
+        return max(SPAN // layout.group, 1) if layout and layout.min_unit else 0
 
     @property
     def record_bytes(self) -> int:
         return PANEL * (self.dtype.size(self.block) + 1 & -2)
+
+    def place(self, bit: int) -> int:
+        """Where a bit of the file's block is, counting through a row's vectors and then its halves."""
+        if bit < 8 * self.lead:
+            return 128 * self.vectors + bit
+        return bit - 8 * self.lead if bit < 8 * self.lead + 128 * self.vectors else bit
 
     def nbytes(self, rows: int, depth: int) -> int:
         return -(-rows // PANEL) * -(-depth // self.block) * self.record_bytes
@@ -69,13 +74,11 @@ class Panels:
         if any(padding := [-len(stored) % PANEL, -stored.shape[1] % block_bytes]):
             stored = np.pad(stored, [(0, count) for count in padding])
         blocks = stored.reshape(len(stored) // PANEL, PANEL, -1, block_bytes)
-        if self.dtype in _UNIT_LAST:
-            vectors, halves = np.split(blocks, [16 * self.vectors], axis=-1)
-        else:
-            halves, vectors = np.split(blocks, [block_bytes % 16], axis=-1)
-        if block_bytes % 2:
-            halves = halves.astype("<u2")
-        parts = [vectors.view("V16"), *([halves.view("V2")] if halves.size else [])]
+        before, vectors, after = np.split(blocks, [self.lead, self.lead + 16 * self.vectors], axis=-1)
+        parts = [vectors.view("V16")]
+        if others := [part for part in (before, after, np.zeros_like(blocks[..., : block_bytes % 2])) if part.size]:
+            halves = others[0] if len(others) == 1 else np.concatenate(others, axis=-1)
+            parts.append(halves.view("V2"))
         return np.concatenate([_lanes_last(part) for part in parts], axis=-1)
 
 

@@ -17,9 +17,9 @@ from deltaloom.backends.step import Carry, Chunk, Draw, Edits, run_step
 from deltaloom.backends.vulkan.device import Gpu
 from deltaloom.backends.vulkan.program import VulkanProgram, numerics
 from deltaloom.errors import DeviceError
-from deltaloom.formats.blocks import ENCODERS
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.formats.dtypes import F32, Q4_K
+from deltaloom.formats.encoders import ENCODERS
 from deltaloom.formats.locate import DEMO
 from deltaloom.formats.quantize import quantize
 from deltaloom.formats.tensor import Tensor

@@ -17,23 +17,19 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from deltaloom.backends.vulkan.device import Block, Dispatch, Gpu, Range
 from deltaloom.backends.vulkan.panels import PANEL
+from deltaloom.backends.vulkan.spans import span_reader
 from deltaloom.errors import DeviceError
-from deltaloom.formats.dtypes import FLAT_STEP
 from deltaloom.plan import inputs, kernels
 
 FOLDER = Path(__file__).parent
+_TYPE_SOURCES = [FOLDER.parents[1] / "formats" / name for name in ("dtypes.py", "block_layout.py")]
 
 # All that a shader is told at run time, as the uniform `counts`: so one pipeline serves every batch and capacity.
 COUNTS = "rows", "outputs", "sequence_pages", "run"
 
 _TEMPLATES = Environment(loader=FileSystemLoader(FOLDER / "wgsl"), line_statement_prefix="#", undefined=StrictUndefined)
-_CONSTANTS = {
-    "PANEL": PANEL,
-    "ROUTE_COLUMNS": kernels.PLACE + 1,
-    "FLAT_STEP": FLAT_STEP,
-    **vars(inputs),
-    **vars(kernels),
-}
+_TEMPLATES.globals["span_reader"] = span_reader
+_CONSTANTS = {"PANEL": PANEL, "ROUTE_COLUMNS": kernels.PLACE + 1, **vars(inputs), **vars(kernels)}
 _BYTES = {"f32": 4, "u32": 4, "vec2f": 8, "vec2u": 8, "vec4f": 16, "vec4u": 16}
 
 
@@ -63,7 +59,7 @@ def bind(gpu: Gpu, template: str, settings: Mapping[str, Any], ports: Mapping[st
 
 @cache
 def source_hash() -> str:
-    files = sorted([*FOLDER.glob("*.py"), *FOLDER.glob("wgsl/*.wgsl")])
+    files = sorted([*FOLDER.glob("*.py"), *FOLDER.glob("wgsl/*.wgsl"), *_TYPE_SOURCES])
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

@@ -9,7 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from deltaloom.errors import ModelError
-from deltaloom.formats.convert import TENSOR_TYPES, runnable
+from deltaloom.formats.convert import runnable
+from deltaloom.formats.dtypes import TENSOR_TYPES
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.stored import WeightFile
 from deltaloom.formats.tensor import Tensor

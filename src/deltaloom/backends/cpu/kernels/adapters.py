@@ -7,7 +7,6 @@ from deltaloom.backends.cpu.kernels.rows import rms_norm_row
 from deltaloom.backends.cpu.panels import FloatPanels
 from deltaloom.backends.cpu.tiling import DOWN_ROWS, SLAB_PANELS
 from deltaloom.backends.cpu.vector.bridge import inline, routine
-from deltaloom.backends.cpu.vector.threads import view_at
 from deltaloom.backends.cpu.vector.tiles import fma, full, stack, total
 from deltaloom.backends.cpu.vector.values import F32, I64, Index, Number, Tile, View
 from deltaloom.backends.cpu.vector.views import (
@@ -18,6 +17,7 @@ from deltaloom.backends.cpu.vector.views import (
     Halves2,
     Ints,
     Ints2,
+    absent,
     load,
     load_below,
     prefetch,
@@ -141,7 +141,7 @@ def adapted_matmul(
 
     An item is a strip of columns in a block of rows.
     """
-    isa, absent = panels.isa, rows_of(view_at(0, F32), 0)
+    isa = panels.isa
     strip, sums = isa.panel * isa.streaming.streams, rows_of(typed(scratch, F32), isa.panel)
     strips = (width + strip - 1) // strip
     at_once = width if rows <= isa.streaming.most_rows else SLAB_PANELS * isa.panel
@@ -151,7 +151,7 @@ def adapted_matmul(
         start += (last - first + strip - 1) // strip
         matrix, results = rows_from(weight, first // isa.panel), rows_from(y, row)
         shape = end - row, last - first, depth
-        multiply(isa, few, many, typed(scratch, I64), rows_from(x, row), matrix, absent, results + first, shape)
+        multiply(isa, few, many, typed(scratch, I64), rows_from(x, row), matrix, absent(), results + first, shape)
         while row < end:
             count, place = _run(adapters, row, end, isa.tile_rows), places[adapters[row]]
             inputs, factors = rows_from(low, row) + place[LORA_COLUMN], rows_from(up, place[LORA_START])

@@ -28,7 +28,7 @@ from deltaloom.backends.cpu.vector.views import (
     typed,
 )
 
-ROWS_AHEAD = 8  # Rows lie too far apart for the processor to foresee them.
+ROWS_AHEAD = 8  # How far to prefetch in a loop that does little with each row.
 
 
 @inline
@@ -78,10 +78,8 @@ def dense_matmul(
                     for strip in range(strips):
                         for line in range(fetched, min(fetched + share, part * panels.record_bytes), LINE):
                             prefetch(upcoming[strip], line)
-                    left, shape = (
-                        rows_from(typed(x, F32), first + row) + at,
-                        (min(DENSE_TILE_ROWS, count - row), columns, part),
-                    )
+                    left = rows_from(typed(x, F32), first + row) + at
+                    shape = min(DENSE_TILE_ROWS, count - row), columns, part
                     times_slab(tiling, tile, left, slab, rows_from(sums, row), shape, at == 0)
             write_block(panels, sums, first, count, column, columns, residual, gate, y)
 

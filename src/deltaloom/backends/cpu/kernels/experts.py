@@ -5,7 +5,7 @@ from deltaloom.backends.cpu.kernels.rows import piece_of
 from deltaloom.backends.cpu.tiling import EXPERT_COLUMNS, EXPERT_ROWS, MATMUL_WORDS, WIDTH
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import exp, sigmoid
-from deltaloom.backends.cpu.vector.threads import address_of, call_kernel, pack_arguments, view_at
+from deltaloom.backends.cpu.vector.threads import address_of, call_kernel, pack_arguments
 from deltaloom.backends.cpu.vector.tiles import convert, fma, full, iota, largest, maximum, minimum, where
 from deltaloom.backends.cpu.vector.values import F32, I32, I64, Index, Number, Tile, View
 from deltaloom.backends.cpu.vector.views import (
@@ -14,6 +14,7 @@ from deltaloom.backends.cpu.vector.views import (
     Bytes2,
     Floats2,
     Ints2,
+    absent,
     load,
     load_below,
     prefetch,
@@ -109,8 +110,8 @@ def expert_matmul(
     expert's items come together, and each strip goes to one of them, with all of the expert's routes.
     """
     strip = isa.panel * isa.streaming.streams
-    strips, absent = (width + strip - 1) // strip, rows_of(view_at(0, F32), 0)
-    gate = rows_of(typed(scratch, F32), width) if present(gate_weight) else absent
+    strips = (width + strip - 1) // strip
+    gate = rows_of(typed(scratch, F32), width) if present(gate_weight) else absent()
     scratch += 4 * EXPERT_ROWS * width
     words = typed(scratch + 4 * EXPERT_ROWS * depth, I64)
     while start < stop:
@@ -123,7 +124,7 @@ def expert_matmul(
             shape = min(EXPERT_ROWS, first + count - at), columns, depth
             if present(gate_weight):
                 inputs = _gather(isa, scratch, gate_x, routes, at, shape[0], routed, gate_weight[panel])
-                multiply(isa, gate_few, gate_many, words, inputs, rows_from(gate_weight, panel), absent, gate, shape)
+                multiply(isa, gate_few, gate_many, words, inputs, rows_from(gate_weight, panel), absent(), gate, shape)
             inputs = _gather(isa, scratch, x, routes, at, shape[0], routed, weight[panel])
             multiply(isa, few, many, words, inputs, rows_from(weight, panel), gate, rows_from(y, at) + column, shape)
 
@@ -150,7 +151,7 @@ def multiply(
     """Runs all items of a product. `words` has room for its arguments, and then for its scratch."""
     rows, width, depth = shape
     items = (width + isa.panel - 1) // isa.panel
-    pack_arguments(words, x, weight, rows_of(view_at(0, F32), 0), gate, y, rows, width, depth)
+    pack_arguments(words, x, weight, absent(), gate, y, rows, width, depth)
     if rows <= isa.streaming.most_rows:
         many, items = few, (items + isa.streaming.streams - 1) // isa.streaming.streams
     call_kernel(many, address_of(words), 0, items, address_of(words + MATMUL_WORDS))

@@ -7,12 +7,13 @@ result does not depend on its batch.
 from dataclasses import dataclass
 
 from deltaloom.backends.cpu.kernels import records
-from deltaloom.backends.cpu.panels import SPAN, FloatTiling, Panels
+from deltaloom.backends.cpu.panels import FloatTiling, Panels
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.dot import add_scaled, dot2, dot4, fours, longest_run, partial_element
 from deltaloom.backends.cpu.vector.tiles import fma, full, join, split, stack
 from deltaloom.backends.cpu.vector.values import F32, I32, PAIR, Element, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import LINE, load, prefetch, typed
+from deltaloom.formats.block_layout import SPAN
 
 FLOAT_STEPS = 4  # Columns in one turn of the float loop.
 

@@ -2,13 +2,14 @@
 
 from deltaloom.backends.cpu.kernels.records import EACH_BYTE
 from deltaloom.backends.cpu.kernels.rows import piece_of, rms_norm_row
-from deltaloom.backends.cpu.panels import SPAN, Panels
+from deltaloom.backends.cpu.panels import Panels
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.dot import dot4, partial_element
 from deltaloom.backends.cpu.vector.maths import ROUNDER
 from deltaloom.backends.cpu.vector.tiles import fma, full, largest, maximum, split, total, where
 from deltaloom.backends.cpu.vector.values import F32, I8, I16, I32, U32, Index, Tile, View
 from deltaloom.backends.cpu.vector.views import Bytes, Bytes2, Floats, Floats2, load, present, store, typed
+from deltaloom.formats.block_layout import SPAN
 
 MAGNITUDE = 0x7FFFFFFF  # As integers, magnitudes keep their order and NaN is the largest, so it reaches the product.
 TINY = 1e-30  # A block this small is taken as zero, since its inverse would overflow.

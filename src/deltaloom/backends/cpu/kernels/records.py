@@ -1,14 +1,13 @@
 """Reads and writes the records of a panel, whose layout is in `panels`."""
 
 from collections.abc import Iterator
-from functools import reduce
 from itertools import pairwise
 
-from deltaloom.backends.cpu.kernels.ggml import READERS
+from deltaloom.backends.cpu.kernels.stored import read_bits, read_unit, read_values
 from deltaloom.backends.cpu.panels import FloatPanels, Panels
 from deltaloom.backends.cpu.vector.bridge import inline
 from deltaloom.backends.cpu.vector.dot import as_factor, look_up, partial_element
-from deltaloom.backends.cpu.vector.tiles import fma, full
+from deltaloom.backends.cpu.vector.tiles import fma, full, merged
 from deltaloom.backends.cpu.vector.values import (
     BF16,
     F16,
@@ -27,6 +26,7 @@ from deltaloom.backends.cpu.vector.values import (
 )
 from deltaloom.backends.cpu.vector.views import load, load_in_order, rows_of, scatter, store, typed
 from deltaloom.formats import dtypes
+from deltaloom.formats.block_layout import SPAN
 
 STEPS = 8  # Words of four codes in a span.
 EACH_BYTE = 0x01010101
@@ -39,10 +39,6 @@ def _part(panels: Panels, record: View, at: Index, element: Element) -> View:
 
 def _words(panels: Panels, record: View, span: Index) -> View:
     return _part(panels, record, span * panels.span_bytes + panels.codes_at, U32)
-
-
-def _merged(fields: list[Tile]) -> Tile:
-    return reduce(lambda bits, more: bits | more, fields)
 
 
 def codes(panels: Panels, record: View, span: Index, *, streamed: bool = False) -> Iterator[Tile]:
@@ -65,9 +61,9 @@ def codes(panels: Panels, record: View, span: Index, *, streamed: bool = False) 
             fields.append((moved & (2**width - 1 << low) * each).bits(U32))
             low += width
         if panels.indexed:
-            table = [level + panels.coding.zero for level in dtypes.LEVELS[panels.dtype]]
-            fields = [look_up(panels.isa, table, _merged(fields))]
-        yield _merged(fields)
+            table = [level + panels.coding.zero for level in panels.layout.codes.levels]
+            fields = [look_up(panels.isa, table, merged(fields))]
+        yield merged(fields)
 
 
 def factor(panels: Panels, record: View, group: Index) -> Tile:
@@ -89,9 +85,10 @@ def min_pairs(panels: Panels, record: View, pair: Index) -> Tile:
 
 
 def units(panels: Panels, record: View, of_mins: bool = False) -> Tile:
-    element = F32 if panels.unpacked else BF16 if panels.dtype == dtypes.MXFP4 else F16
+    unit = panels.layout.units[of_mins]
+    element = F32 if panels.unpacked else BF16 if unit.exponent else F16
     stored = load(_part(panels, record, panels.units_at, element)[of_mins], 0, panels.isa.panel)
-    return stored * dtypes.FLAT_STEP if panels.dtype in dtypes.FLAT_TYPES and not panels.unpacked else stored
+    return stored if panels.unpacked or abs(unit.factor) == 1 else stored * abs(unit.factor)
 
 
 @inline
@@ -118,20 +115,26 @@ def write_lane(panels: Panels | FloatPanels, stored: View, record: View, lane: I
         element = Element("unsigned", 8 * panels.dtype.block_bytes)
         typed(record, element)[lane] = typed(stored, element)[0]
         return
-    block = READERS[panels.dtype](stored)
-    for span, span_codes in enumerate(block.codes):
-        steps, low = (span_codes ^ (128 if _signed(panels) and not panels.indexed else 0)).bits(U32), 0
+    layout = panels.layout
+    # Everything is read first, since LLVM must assume that a store changes the block.
+    spans = [_span_codes(panels, stored, span) for span in range(panels.spans)]
+    groups = [column // layout.group for column in range(0, panels.dtype.block, panels.coding.group)]
+    scales, mins = (read_values(stored, numbers, groups) for numbers in (layout.scales, layout.mins))
+    halves = [read_unit(stored, unit) for unit in layout.units]
+    for span, span_codes in enumerate(spans):
+        steps, low = span_codes.bits(U32), 0
         for width in panels.planes:
             plane, sharing = steps >> low & (2**width - 1) * EACH_BYTE, 8 // width
-            words = _merged([plane.pick(range(index, STEPS, sharing)) << index * width for index in range(sharing)])
+            words = merged([plane.pick(range(index, STEPS, sharing)) << index * width for index in range(sharing)])
             for index in range(width):
                 _words(panels, record, span)[panels.words.index((index * sharing, width)), lane] = words.pick([index])
             low += width
-    if block.scales:
-        scatter(_part(panels, record, 0, U8), lane, block.scales)
-    if block.mins:
-        scatter(_part(panels, record, panels.mins_at, U16), lane, block.mins.bits(U16))
-    scatter(_part(panels, record, panels.units_at, U16), lane, block.units)
+    if panels.groups > 1:
+        scatter(_part(panels, record, 0, U8), lane, scales | mins << 4 if panels.coding.shared else scales)
+    if panels.min_groups:
+        scatter(_part(panels, record, panels.mins_at, U16), lane, mins.bits(U16))
+    for row, half in enumerate(halves):
+        _part(panels, record, panels.units_at, U16)[row, lane] = half
 
 
 @inline
@@ -149,7 +152,7 @@ def read_lane(panels: Panels | FloatPanels, record: View, lane: Index, span: Ind
         values = (four.to(I32) - panels.coding.zero).to(F32) * (unit * scale)
         if min_unit:
             values -= min_unit[0] * minimum
-        store(y + span * 4 * STEPS, 4 * step, values)
+        store(y + span * SPAN, 4 * step, values)
 
 
 @inline
@@ -180,6 +183,14 @@ def copy_lane(panels: Panels | FloatPanels, source: View, lane: Index, target: V
         element = Element("unsigned", 8 * size)
         for at in range(first, end, size * panels.isa.panel):
             typed(target + at, element)[target_lane] = typed(source + at, element)[lane]
+
+
+def _span_codes(panels: Panels, stored: View, span: int) -> Tile:
+    """A byte for each column, as the planes hold it."""
+    numbers, columns = panels.layout.codes, range(span * SPAN, (span + 1) * SPAN)
+    if panels.indexed:
+        return read_bits(stored, numbers, columns)
+    return read_values(stored, numbers, columns) + panels.coding.zero
 
 
 def _kinds_of_unit(panels: Panels) -> tuple[bool, ...]:

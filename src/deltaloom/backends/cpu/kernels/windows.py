@@ -22,7 +22,7 @@ from deltaloom.backends.cpu.vector.views import (
 )
 from deltaloom.plan.inputs import PENDING, STASH, TENTATIVE, WRITE_BACK
 
-ROWS_AHEAD = 2  # Rows of activations lie too far apart for the hardware to prefetch.
+TOKENS_AHEAD = 2  # Their rows lie too far apart for the hardware to prefetch.
 
 
 @routine
@@ -73,7 +73,7 @@ def convolve(x: View, weight: View, window: View, y: View, channels: int, histor
     """y[t] = silu(conv(x)[t]) for a run of tokens and a range of channels. Moves the window on."""
     for token in range(tokens):
         for at in range(0, channels, WIDTH):
-            prefetch(x[token + ROWS_AHEAD], at)
+            prefetch(x[token + TOKENS_AHEAD], at)
             newer = load(x[token], at, WIDTH)
             value = newer * load(weight[history], at, WIDTH)
             for tap in range(history - 1, -1, -1):

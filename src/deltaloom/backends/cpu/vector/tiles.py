@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from llvmlite import ir
 
@@ -40,9 +41,15 @@ def full(value: Operand, lanes: int, rows: int = 1, element: Element = F32) -> T
     return stack([row.pick([0] * lanes) if lanes > 1 else row] * rows)
 
 
+def constants(values: Sequence[int], element: Element) -> Tile:
+    """One row."""
+    row = element.llvm(len(values))(list(values) if len(values) > 1 else values[0])
+    return Tile(element, len(values), (row,))
+
+
 @inline
 def iota(lanes: int, element: Element = I32) -> Tile:
-    return Tile(element, lanes, (element.llvm(lanes)(list(range(lanes))),))
+    return constants(range(lanes), element)
 
 
 @inline
@@ -107,6 +114,11 @@ def largest(x: Tile) -> Tile:
 @inline
 def any_lane(condition: Tile) -> Tile:
     return condition.bits(Element("unsigned", condition.lanes)) > 0
+
+
+def merged(fields: Sequence[Tile]) -> Tile:
+    """The bits of all."""
+    return reduce(lambda bits, more: bits | more, fields)
 
 
 def stack(tiles: Sequence[Tile]) -> Tile:

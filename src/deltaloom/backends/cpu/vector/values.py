@@ -44,6 +44,7 @@ BF16, PAIR = Element("brain", 16), Element("pair", 32)
 Operand: TypeAlias = "Tile | float"
 Index: TypeAlias = "Tile | int"
 Number: TypeAlias = Any  # A scalar that is a `Tile` in an inline function, and an int or a float in a routine.
+Views: TypeAlias = "tuple[View, ...]"
 Indices: TypeAlias = "Index | tuple[Index, ...]"
 
 

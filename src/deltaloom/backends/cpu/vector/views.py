@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from deltaloom.backends.cpu.vector.bridge import inline
 from deltaloom.backends.cpu.vector.target import family
-from deltaloom.backends.cpu.vector.threads import address_of
+from deltaloom.backends.cpu.vector.threads import address_of, view_at
 from deltaloom.backends.cpu.vector.tiles import iota, join, llvm_suffix, stack
 from deltaloom.backends.cpu.vector.values import (
     F16,
@@ -33,6 +33,7 @@ Bytes5 = Annotated[View, U8, 5]
 Floats = Annotated[View, F32, 1]
 Floats2 = Annotated[View, F32, 2]
 Floats3 = Annotated[View, F32, 3]
+Floats4 = Annotated[View, F32, 4]
 Floats5 = Annotated[View, F32, 5]
 Halves2 = Annotated[View, F16, 2]
 Halves4 = Annotated[View, F16, 4]
@@ -66,6 +67,12 @@ def rows_from(view: View, row: Index) -> View:
 def every(view: View, step: Index) -> View:
     """`view[::step]`."""
     return replace(view, strides=(view.strides[0] * step, *view.strides[1:]))
+
+
+@inline
+def absent() -> View:
+    """A matrix of floats for an optional port that is not bound."""
+    return rows_of(view_at(0, F32), 0)
 
 
 @inline

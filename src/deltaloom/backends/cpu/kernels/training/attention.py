@@ -9,10 +9,8 @@ from deltaloom.backends.cpu.tiling import ATTENDED_ROWS, WIDTH
 from deltaloom.backends.cpu.vector.bridge import routine
 from deltaloom.backends.cpu.vector.maths import exp
 from deltaloom.backends.cpu.vector.tiles import iota, where
-from deltaloom.backends.cpu.vector.values import Tile, View
+from deltaloom.backends.cpu.vector.values import Tile, View, Views
 from deltaloom.backends.cpu.vector.views import Bytes, Floats2, Ints, load, rows_from, rows_of, store
-
-Views = tuple[View, ...]
 
 
 @routine
@@ -169,9 +167,7 @@ def _score_gradients(
     for row in range(first, first + count):
         mean, own = dot(dy[row], y[row], dim), row - first
         for at in range(0, keys, WIDTH):
-            seen, weight = (
-                _sees(positions, row, key + at),
-                exp(load(weights[own], at, WIDTH) * factor - log_sums[row, 0]),
-            )
+            seen = _sees(positions, row, key + at)
+            weight = exp(load(weights[own], at, WIDTH) * factor - log_sums[row, 0])
             store(weights[own], at, where(seen, weight, 0))
             store(dscores[own], at, where(seen, weight * (load(dscores[own], at, WIDTH) - mean) * factor, 0))

@@ -12,9 +12,7 @@ An interval is copied to scratch, between two rows that change nothing, so that 
 turn. A sequence starts with a decay of zero.
 """
 
-from typing import Annotated
-
-from deltaloom.backends.cpu.kernels.gdn import BETA, DECAY, value_head
+from deltaloom.backends.cpu.kernels.delta import BETA, DECAY, value_head
 from deltaloom.backends.cpu.kernels.rows import fill_row
 from deltaloom.backends.cpu.kernels.training.products import turn
 from deltaloom.backends.cpu.kernels.training.rows import copy_rows, dot
@@ -23,11 +21,9 @@ from deltaloom.backends.cpu.tiling import STRIP, WIDTH
 from deltaloom.backends.cpu.vector.bridge import inline, routine
 from deltaloom.backends.cpu.vector.maths import exp
 from deltaloom.backends.cpu.vector.tiles import convert, fma, full
-from deltaloom.backends.cpu.vector.values import F32, Index, Tile, View
-from deltaloom.backends.cpu.vector.views import Bytes, Floats2, Ints, load, rows_from, rows_of, store, typed
+from deltaloom.backends.cpu.vector.values import F32, Index, Tile, View, Views
+from deltaloom.backends.cpu.vector.views import Bytes, Floats2, Floats4, Ints, load, rows_from, rows_of, store, typed
 
-Floats4 = Annotated[View, F32, 4]
-Views = tuple[View, ...]
 Tiles = tuple[Tile, ...]
 Shape = tuple[int, int, int]  # An interval's rows, then key_dim and value_dim.
 

@@ -3,16 +3,10 @@
 from deltaloom.backends.cpu.kernels.dense import tiling_of, times_slab, write_block
 from deltaloom.backends.cpu.kernels.records import read_span
 from deltaloom.backends.cpu.kernels.rows import copy_row, fill_row
-from deltaloom.backends.cpu.kernels.training.products import (
-    Work,
-    transposed_times,
-    turn,
-    workspace,
-)
-from deltaloom.backends.cpu.panels import SPAN, FloatPanels, FloatTiling, Panels
+from deltaloom.backends.cpu.kernels.training.products import Work, transposed_times, turn, workspace
+from deltaloom.backends.cpu.panels import FloatPanels, FloatTiling, Panels
 from deltaloom.backends.cpu.tiling import DENSE_COLUMNS, DENSE_DEPTH, DENSE_ROWS, TURNED_ROWS
 from deltaloom.backends.cpu.vector.bridge import routine
-from deltaloom.backends.cpu.vector.threads import view_at
 from deltaloom.backends.cpu.vector.values import F32, View
 from deltaloom.backends.cpu.vector.views import (
     LINE,
@@ -20,6 +14,7 @@ from deltaloom.backends.cpu.vector.views import (
     Bytes2,
     Floats2,
     Ints2,
+    absent,
     load,
     prefetch,
     rows_from,
@@ -27,6 +22,7 @@ from deltaloom.backends.cpu.vector.views import (
     store,
     typed,
 )
+from deltaloom.formats.block_layout import SPAN
 from deltaloom.plan.kernels import END, EXPERT, ROW
 
 
@@ -59,7 +55,7 @@ def matmul_dx(
     for item in range(start, stop):
         first, column, count, columns = _block(item, block_rows, rows, depth)
         _times_weight(panels, work, rows_from(dy, first), weight, column, sums, (count, columns, width))
-        write_block(panels, sums, first, count, column, columns, residual, rows_of(view_at(0, F32), 0), dx)
+        write_block(panels, sums, first, count, column, columns, residual, absent(), dx)
 
 
 @routine
@@ -80,7 +76,7 @@ def expert_matmul_dx(
 ) -> None:
     """An item is some columns of dx. A row's experts add to them in their order."""
     work, rest = workspace(tiling_of(panels), scratch)
-    sums, absent = rows_of(rest, DENSE_COLUMNS), rows_of(view_at(0, F32), 0)
+    sums = rows_of(rest, DENSE_COLUMNS)
     for item in range(start, stop):
         _, column, _, columns = _block(item, rows, rows, depth)
         for row in range(rows):
@@ -92,7 +88,7 @@ def expert_matmul_dx(
             _times_weight(panels, work, rows_from(dy, first), own, column, sums, (count, columns, width))
             for route in range(first, first + count):
                 row = route if routed else routes[route, ROW]
-                write_block(panels, rows_from(sums, route - first), row, 1, column, columns, dx, absent, dx)
+                write_block(panels, rows_from(sums, route - first), row, 1, column, columns, dx, absent(), dx)
             first += count
 
 
@@ -174,9 +170,8 @@ def _times_weight(
 def _decode(panels: Panels | FloatPanels, weight: View, column: int, columns: int, y: View) -> None:
     """Some columns of the first panel, as [columns, lanes], while the same of the next panel arrive."""
     block, step = panels.dtype.block, min(SPAN, panels.dtype.block)
-    for at in range(
-        column // block * panels.record_bytes, (column + columns + block - 1) // block * panels.record_bytes, LINE
-    ):
+    first, end = column // block, (column + columns + block - 1) // block
+    for at in range(first * panels.record_bytes, end * panels.record_bytes, LINE):
         prefetch(weight[1], at)
     for at in range(column, column + columns, step):
         read_span(panels, weight[0] + at // block * panels.record_bytes, at % block // SPAN, rows_from(y, at - column))
@@ -199,6 +194,5 @@ def _add_outer_products(
     for lane in range(0, columns, tiling.lanes):
         panel = rows_of(typed(dweight[(column + lane) // tiling.lanes], F32), tiling.lanes)
         for row in range(count):
-            store(
-                panel[first + row], 0, load(panel[first + row], 0, tiling.lanes) + load(sums[row], lane, tiling.lanes)
-            )
+            cells = panel[first + row]
+            store(cells, 0, load(cells, 0, tiling.lanes) + load(sums[row], lane, tiling.lanes))

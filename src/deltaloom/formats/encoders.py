@@ -5,14 +5,13 @@ every NumPy loop is long and contiguous.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from deltaloom.formats.block_layout import Numbers
 from deltaloom.formats.dtypes import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, DType
-
-Floats = NDArray[np.float32]
-Bytes = NDArray[np.uint8]
+from deltaloom.formats.packing import Bytes, Floats, pack
 
 # By how many steps each trial rounding overshoots the codes' range: at the peak, or below and above. Tuned on
 # SmolLM2's weights, as the fewest trials that leave no more error than llama-quantize.
@@ -25,28 +24,7 @@ def _q8_0(values: Floats) -> Bytes:
     groups = _columns(values, 32)
     scale = _half(np.abs(groups).max(axis=0) / np.float32(127))
     codes = _rounded(groups * _inverse(scale), -127, 127)
-    return np.hstack([_half_bytes(scale), codes.astype(np.int8).T.view(np.uint8)])
-
-
-def _q4_0(values: Floats) -> Bytes:
-    scale, codes = _symmetric_block(values, 8)
-    return np.hstack([scale, packed(codes.reshape(2, 16, -1), 4).T])
-
-
-def _q5_0(values: Floats) -> Bytes:
-    scale, codes = _symmetric_block(values, 16)
-    high = packed((codes >> 4).reshape(4, 8, -1).swapaxes(0, 1), 1)
-    return np.hstack([scale, high.T, packed((codes & 15).reshape(2, 16, -1), 4).T])
-
-
-def _q4_k(values: Floats) -> Bytes:
-    scales, codes = _affine_block(values, 15)
-    return np.hstack([scales, _nibble_pairs(codes)])
-
-
-def _q5_k(values: Floats) -> Bytes:
-    scales, codes = _affine_block(values, 31)
-    return np.hstack([scales, packed((codes >> 4).swapaxes(0, 1), 1), _nibble_pairs(codes & 15)])
+    return pack(Q8_0, [scale], codes.astype(np.int8).T.view(np.uint8))
 
 
 def _q6_k(values: Floats) -> Bytes:
@@ -54,48 +32,43 @@ def _q6_k(values: Floats) -> Bytes:
     scales = _columns(_symmetric_scales(groups, 32), 16)
     unit = _half(_peaks(scales) / np.float32(-128))
     steps = _rounded(scales * _inverse(unit), -128, 127)
-    codes = _rounded(groups * _inverse((steps * unit).T.ravel()), -32, 31) + 32
-    halves = codes.astype(np.uint8).T.reshape(-1, 128)
-    low = packed((halves & 15).reshape(-1, 2, 64).swapaxes(0, 1), 4).reshape(-1, 128)
-    high = packed((halves >> 4).reshape(-1, 4, 32).swapaxes(0, 1), 2).reshape(-1, 64)
-    return np.hstack([low, high, steps.astype(np.int8).T.view(np.uint8), _half_bytes(unit)])
+    codes = _rounded(groups * _inverse((steps * unit).T.ravel()), -32, 31)
+    in_blocks = _biased(codes, 32).T.reshape(len(values), -1)
+    return pack(Q6_K, [unit], in_blocks, steps.astype(np.int8).T.view(np.uint8))
 
 
-ENCODERS: dict[DType, Callable[[Floats], Bytes]] = {
-    Q8_0: _q8_0,
-    Q4_0: _q4_0,
-    Q5_0: _q5_0,
-    Q4_K: _q4_k,
-    Q5_K: _q5_k,
-    Q6_K: _q6_k,
-}
-
-
-def _symmetric_block(values: Floats, zero: int) -> tuple[Bytes, Bytes]:
-    """Blocks of one group, as scale * (code - zero): the scales' bytes, and codes [32, blocks]."""
-    groups = _columns(values, 32)
+def _symmetric(dtype: DType, values: Floats) -> Bytes:
+    """Blocks of one group, as scale * (code - zero)."""
+    groups, zero = _columns(values, 32), _codes(dtype).zero
     scale = _half(_peaks(groups) / np.float32(-zero))
-    codes = _rounded(groups * _inverse(scale), -zero, zero - 1) + zero
-    return _half_bytes(scale), codes.astype(np.uint8)
+    codes = _rounded(groups * _inverse(scale), -zero, zero - 1)
+    return pack(dtype, [scale], _biased(codes, zero).T)
 
 
-def _affine_block(values: Floats, top: int) -> tuple[Bytes, Bytes]:
-    """Blocks of eight groups, as scale * code - offset: the 16 bytes that hold those, and codes [blocks, 8, 32]."""
-    groups = _columns(values, 32)
+def _affine(dtype: DType, values: Floats) -> Bytes:
+    """Blocks of eight groups, as scale * code - offset."""
+    groups, top = _columns(values, 32), _codes(dtype).most
     scales, offsets = _affine_fit(groups, top)
     scale_unit, scale_steps, rounded = _six_bits(scales)
     # Moving the offset with the scale's rounding keeps the middle code, where most weights are, in its place.
     offset_unit, offset_steps, offsets = _six_bits(np.maximum(offsets + (rounded - scales) * np.float32(top / 2), 0))
-    codes = _rounded((groups + offsets) * _inverse(rounded), 0, top)
-    steps = np.vstack(
-        [
-            scale_steps[:4] | scale_steps[4:] >> 4 << 6,
-            offset_steps[:4] | offset_steps[4:] >> 4 << 6,
-            scale_steps[4:] & 15 | offset_steps[4:] << 4,
-        ]
-    )
-    header = np.hstack([_half_bytes(scale_unit), _half_bytes(offset_unit), steps.T])
-    return header, codes.astype(np.uint8).T.reshape(-1, 8, 32)
+    codes = groups + offsets
+    codes *= _inverse(rounded)
+    in_groups = _rounded(codes, 0, top).astype(np.uint8).T.reshape(-1, 8, 32)
+    return pack(dtype, [scale_unit, offset_unit], in_groups, scale_steps.T, offset_steps.T)
+
+
+ENCODERS: dict[DType, Callable[[Floats], Bytes]] = {
+    Q8_0: _q8_0,
+    **{dtype: partial(_symmetric, dtype) for dtype in (Q4_0, Q5_0)},
+    **{dtype: partial(_affine, dtype) for dtype in (Q4_K, Q5_K)},
+    Q6_K: _q6_k,
+}
+
+
+def _codes(dtype: DType) -> Numbers:
+    assert dtype.layout
+    return dtype.layout.codes
 
 
 def _six_bits(values: Floats) -> tuple[Floats, Bytes, Floats]:
@@ -126,12 +99,14 @@ def _affine_fit(groups: Floats, top: int) -> tuple[Floats, Floats]:
     total = groups.sum(axis=0)
     low = np.minimum(groups.min(axis=0), 0)
     span = groups.max(axis=0) - low
-    spread = (groups - low) * _inverse(span)
+    spread = groups - low
+    spread *= _inverse(span)
     best_scale, best_offset, best_gain = span / np.float32(top), -low, np.zeros_like(low)
+    codes = np.empty_like(spread)
     for below, above in _AFFINE_TRIALS:
-        codes = spread * np.float32(top + below + above)
+        np.multiply(spread, np.float32(top + below + above), out=codes)
         codes -= np.float32(below)
-        codes = _rounded(codes, 0, top)
+        _rounded(codes, 0, top)
         code_sum, code_squares, overlap = codes.sum(axis=0), _dots(codes, codes), _dots(codes, groups)
         slope = (count * overlap - code_sum * total) * _inverse(count * code_squares - code_sum * code_sum)
         offset = np.maximum((slope * code_sum - total) / count, 0)
@@ -145,6 +120,10 @@ def _affine_fit(groups: Floats, top: int) -> tuple[Floats, Floats]:
 
 def _columns(values: Floats, group: int) -> Floats:
     return np.ascontiguousarray(values.reshape(-1, group).T)
+
+
+def _biased(codes: Floats, zero: int) -> Bytes:
+    return codes.astype(np.int8).view(np.uint8) + np.uint8(zero)
 
 
 def _peaks(groups: Floats) -> Floats:
@@ -173,20 +152,3 @@ def _rounded(values: Floats, low: int, high: int) -> Floats:
 
 def _half(values: Floats) -> Floats:
     return values.astype(np.float16).astype(np.float32)
-
-
-def _half_bytes(values: Floats) -> Bytes:
-    return values.astype("<f2").view(np.uint8).reshape(-1, 2)
-
-
-def packed(fields: NDArray[np.integer], bits: int) -> Bytes:
-    """Joins the first axis into bytes, lowest bits first."""
-    joined: Bytes = fields[0].astype(np.uint8)
-    for index in range(1, len(fields)):
-        joined |= fields[index] * np.uint8(1 << index * bits)
-    return joined
-
-
-def _nibble_pairs(codes: NDArray[np.integer]) -> Bytes:
-    """Codes [blocks, 8, 32], with each odd group in the high nibbles of the group before it."""
-    return packed(codes.reshape(-1, 2, 32).swapaxes(0, 1), 4).reshape(-1, 128)

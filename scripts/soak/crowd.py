@@ -16,8 +16,8 @@ import httpx2
 from deltaloom import LLM
 from deltaloom.bench.client import HOST
 from deltaloom.options import EngineOptions
-from scripts.soak.dialects import CHAT, MESSAGES, RESPONSES
-from scripts.soak.turns import Turn, conversation
+from scripts.soak.dialects import CHAT, MESSAGES, RESPONSES, Dialect
+from scripts.soak.turns import Json, Turn, conversation
 
 CURRENT = 60  # Conversations to choose from. They are more than the cache holds.
 RENEWAL_SECONDS = 1  # Between new ones, so that whatever the server keeps for each text or grammar shows as growth.
@@ -71,25 +71,37 @@ class Crowd:
                     await asyncio.sleep(dice.uniform(0.5, 1.5))
 
     async def _ask(self, http: httpx2.AsyncClient, turn: Turn, dice: random.Random) -> str:
-        """Raises `HTTPError` for any failure but a full queue's."""
-        dialect = CHAT if "regex" in turn.settings else dice.choice([CHAT, RESPONSES, MESSAGES])
-        stream, scored = dice.random() < 0.7, dialect is CHAT and dice.random() < 0.7
-        body = dialect.body(turn) | {"stream": stream} | ({"logprobs": True} if scored else {})
-        if stream and dialect is CHAT:
-            body["stream_options"] = {"include_usage": True}
-        if (text := await _fetch(http, dialect.path, body, dice)) is None:
-            return "left"
-        if "rate_limit_" in text:  # As the whole answer, or as a stream's last event.
-            return "refused"
-        events = [json.loads(data) for data in re.findall(r"^(?:data: )?({.*)$", text, re.M)]
-        if not events or events[-1].get("response", events[-1]).get("error") or events[-1].get("type") == "error":
-            raise httpx2.HTTPError(f"{dialect.path} ended with {text[-300:]}")
-        expected = turn.cold if scored else turn.cold._replace(logprobs=None)
-        if (answer := dialect.read(events)) != expected:
-            print(f"{dialect.path} {json.dumps(body)}\n  gave {answer}\n  cold {expected}", file=sys.stderr)
-            return "different"
-        self._seen.equal_kinds.update(turn.kinds + ["logprobs"] * scored)
+        dialect, body = some_request(turn, dice)
+        text = await _fetch(http, dialect.path, body, dice)
+        outcome = "left" if text is None else verdict(turn, dialect, body, text)
+        if outcome == "equal":
+            self._seen.equal_kinds.update(turn.kinds + ["logprobs"] * ("logprobs" in body))
+        return outcome
+
+
+def some_request(turn: Turn, dice: random.Random) -> tuple[Dialect, Json]:
+    """In any API that can say it, streamed or not."""
+    dialect = CHAT if "regex" in turn.settings else dice.choice([CHAT, RESPONSES, MESSAGES])
+    body = dialect.body(turn) | {"stream": dice.random() < 0.7}
+    if dialect is CHAT and dice.random() < 0.7:
+        body["logprobs"] = True
+    if dialect is CHAT and body["stream"]:
+        body["stream_options"] = {"include_usage": True}
+    return dialect, body
+
+
+def verdict(turn: Turn, dialect: Dialect, body: Json, text: str) -> str:
+    """On the whole text of a response. Raises `HTTPError` for any failure but a full queue's."""
+    if "rate_limit_" in text:  # As the whole answer, or as a stream's last event.
+        return "refused"
+    events = [json.loads(data) for data in re.findall(r"^(?:data: )?({.*)$", text, re.M)]
+    if not events or any(event.get("error") or event.get("type") == "error" for event in events):
+        raise httpx2.HTTPError(f"{dialect.path} ended with {text[-300:]}")
+    expected = turn.cold if "logprobs" in body else turn.cold._replace(logprobs=None)
+    if (answer := dialect.read(events)) == expected:
         return "equal"
+    print(f"{dialect.path} {json.dumps(body)}\n  gave {answer}\n  cold {expected}", file=sys.stderr)
+    return "different"
 
 
 async def _fetch(http: httpx2.AsyncClient, path: str, body: object, dice: random.Random) -> str | None:

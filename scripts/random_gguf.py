@@ -26,8 +26,8 @@ SIZES = {
     "0.8B": (24, 1024, 3584, 8, 2, 16, 248_320),
     "toy": (4, 256, 512, 2, 1, 16, 1024),
 }
-# Where a block has its f16 units, and those that give random codes a mean of 0 and a deviation of about 1.
-UNITS = {Q4_K: (slice(0, 4), [1 / 260, 7.5 / 260]), Q6_K: (slice(208, 210), [1 / 1370]), Q8_0: (slice(0, 2), [1 / 74])}
+# The f16 units of a block that give random codes a mean of 0 and a deviation of about 1.
+UNITS = {Q4_K: [1 / 260, 7.5 / 260], Q6_K: [1 / 1370], Q8_0: [1 / 74]}
 
 
 def text_config(size: str) -> dict:
@@ -60,9 +60,9 @@ def random_data(name: str, tensor: Tensor, random: np.random.Generator) -> np.nd
         values = random.uniform(0.5, 1, tensor.shape).astype(np.float32)
         return -values if name.endswith("decay_rate") else values
     blocks = np.frombuffer(bytearray(random.bytes(tensor.rows * tensor.row_bytes)), np.uint8)
-    place, units = UNITS[tensor.dtype]
-    stored_units = blocks.reshape(-1, tensor.dtype.block_bytes)[:, place].view(np.float16)
-    stored_units[:] = np.divide(units, tensor.shape[1] ** 0.5)
+    halves = blocks.view(np.float16).reshape(-1, tensor.dtype.block_bytes // 2)
+    places = [unit.at // 2 for unit in tensor.dtype.layout.units]
+    halves[:, places] = np.divide(UNITS[tensor.dtype], tensor.shape[1] ** 0.5)
     return blocks.reshape(tensor.rows, -1)
 
 

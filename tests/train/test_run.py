@@ -226,7 +226,7 @@ def test_an_adapter_never_replaces_a_model_that_no_run_wrote(train, out, name):
         ({"records": [*RECORDS, {}]}, DataError, "line 8"),
         ({"full": True, "rank": 4}, OptionError, "--full cannot go with --rank"),
         ({"full": True, "model": "demo"}, ModelError, "GGUF"),
-        ({"context": 10**6}, OptionError, "context must be at most"),
+        ({"context": 10**6}, OptionError, "more than the model's maximum"),
         ({"memory": "50M"}, OptionError, "longest sample, from line 7"),
         ({"device": "vulkan"}, OptionError, "device must be one of auto, cpu, reference"),
         ({"slots": 2}, OptionError, "no option slots"),

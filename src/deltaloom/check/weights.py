@@ -13,6 +13,7 @@ from deltaloom.progress import Progress
 PIECE_ELEMENTS = 1 << 20
 # A download that stopped in a file of full size leaves zeros. A vocabulary's padding may be zeros too, but fewer.
 LONGEST_ZEROS = 16 << 20
+HALF_EXPONENT = 0x7C  # In an f16's high byte. An infinity or a NaN has all of these bits.
 
 
 def find_damage(tensors: Mapping[str, Tensor], threads: int, progress: Progress) -> dict[str, str]:
@@ -31,7 +32,7 @@ def _fault(tensor: Tensor) -> str | None:
     for start in range(0, tensor.rows, rows):
         stop = min(start + rows, tensor.rows)
         stored = tensor.read(start, stop)
-        if not _has_finite_units(tensor, stored) and not (finite := _finite_rows(tensor, stored)).all():
+        if not (finite := _finite_rows(tensor, stored)).all():
             return f"row {start + finite.argmin()} has a value that is not finite"
         # Tiny weights may be quantised to zeros too, but then some of their bytes are not.
         zeros = 0 if stored.any() else zeros + len(stored) * tensor.shape[-1]
@@ -40,16 +41,12 @@ def _fault(tensor: Tensor) -> str | None:
     return "it is all zeros" if tensor.rows > 1 and zeros == tensor.rows * tensor.shape[-1] else None
 
 
-def _has_finite_units(tensor: Tensor, stored: NDArray[np.uint8]) -> bool:
-    """Saves decoding. A block is finite if its f16 units are, so one made of the largest words stands for all."""
-    dtype = tensor.dtype
-    if dtype.block == 1 or dtype.block_bytes % 2:
-        return False
-    largest = (stored.view(np.uint16).reshape(-1, dtype.block_bytes // 2) & 0x7FFF).max(axis=0, keepdims=True)
-    return bool(_finite_rows(tensor, largest.view(np.uint8)).all())
-
-
 def _finite_rows(tensor: Tensor, stored: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    with np.errstate(all="ignore"):
-        values = replace(tensor, read=lambda *_: stored).floats(0, len(stored))
-    return np.asarray(np.isfinite(values).all(axis=1))
+    """A block whose units are f16 needs no decoding: it is finite if they are."""
+    if not (layout := tensor.dtype.layout) or any(unit.exponent for unit in layout.units):
+        with np.errstate(all="ignore"):
+            values = replace(tensor, read=lambda *_: stored).floats(0, len(stored))
+        return np.asarray(np.isfinite(values).all(axis=1))
+    blocks = stored.reshape(len(stored), -1, tensor.dtype.block_bytes)
+    high_bytes = blocks[..., [unit.at + 1 for unit in layout.units]]
+    return np.asarray((high_bytes & HALF_EXPONENT != HALF_EXPONENT).all(axis=(1, 2)))

@@ -59,7 +59,8 @@ def parse(value: object, *, raw: bool) -> Conversation | Text:
         )
     if record.get("system") and messages[0].get("role") != "system":
         messages.insert(0, {"role": "system", "content": _string(record, "system")})
-    return Conversation(messages, ChatOptions(tools=_tools(record), template_kwargs=record.get("chat_template_kwargs")))
+    tools: Any = _decoded(record.get("tools") or record.get("functions") or [])
+    return Conversation(messages, ChatOptions(tools=tools, template_kwargs=record.get("chat_template_kwargs")))
 
 
 def _alpaca(record: Mapping[str, Any]) -> list[Message]:
@@ -105,22 +106,15 @@ def _message(item: Mapping[str, Any]) -> Message:
 
 
 def _call(call: object) -> object:
-    """Serving forgives arguments that were cut short. A model should not learn to write them."""
-    wrapped = _as_function(call)
+    """A bare call gets the wrapper that clients send, since templates print all of it.
+
+    Serving forgives arguments that were cut short. A model should not learn to write them.
+    """
+    wrapped = {"type": "function", "function": call} if isinstance(call, dict) and "function" not in call else call
     match wrapped:
         case {"function": {"arguments": str(text)}} if text and not isinstance(_decoded(text), dict):
             raise DataError(f"a tool call's arguments must be a JSON object, not {reprlib.repr(text)}")
     return wrapped
-
-
-def _tools(record: Mapping[str, Any]) -> Any:
-    tools = _decoded(record.get("tools") or record.get("functions") or [])
-    return [_as_function(tool) for tool in tools] if isinstance(tools, list) else tools
-
-
-def _as_function(item: object) -> object:
-    """A bare tool or call in the wrapper that clients send, since templates print all of it."""
-    return {"type": "function", "function": item} if isinstance(item, dict) and "function" not in item else item
 
 
 def _decoded(value: object) -> object:

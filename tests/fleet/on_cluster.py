@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -38,12 +39,18 @@ def flags(tmp_path):
     return *ON_A_CLUSTER[1:], "--replicas", 1, "--cache-dir", tmp_path
 
 
+def states(ray):
+    """Of the applications that are not on their way out."""
+    return {application.status for application in ray.serve.status().applications.values()} - {"DELETING"}
+
+
 def test_a_replica_that_cannot_load_ends_the_server_with_its_error_and_no_traceback(ray, flags, tmp_path):
     with serving(*flags, model=tmp_path / "missing.gguf") as server:
         assert server.process.wait(PATIENCE) == 1
         *_, line = server.log.splitlines()  # On a busy machine, Ray first warns that the replica is slow to start.
         assert "Traceback" not in server.log
     assert line.startswith("error: a replica did not start: ") and "missing.gguf" in line
+    assert not states(ray)
 
 
 def test_a_replica_reserves_its_share_of_the_cluster_until_the_server_stops(ray, flags):
@@ -52,7 +59,16 @@ def test_a_replica_reserves_its_share_of_the_cluster_until_the_server_stops(ray,
         server.until(lambda: not ray.available_resources().keys() & RESOURCES.keys())
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
-    assert not [actor for actor in ray.util.list_named_actors(all_namespaces=True) if "Replica" in actor["name"]]
+    assert not states(ray)
+
+
+def test_sigterm_to_a_server_that_waits_for_room_ends_it_and_withdraws_its_replicas(ray, flags):
+    with serving(*flags, "--threads", RESOURCES["CPU"] + 1) as server:
+        server.until(lambda: states(ray) == {"DEPLOYING"}, PATIENCE)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 128 + signal.SIGTERM
+        assert "SIGTERM received" not in server.log
+    assert not states(ray)
 
 
 def test_the_serve_config_fits_rays_schema_and_builds(ray):

@@ -59,6 +59,8 @@ def connected(address: str | None) -> Iterator[None]:
             _start()
         else:
             _join(address)
+        # Ray's handler prints a stack, and aborts if ending takes more than three seconds.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         yield
     finally:
         processes = psutil.Process().children(recursive=True) if address is None else []

@@ -74,7 +74,7 @@ def bind_replicas(model: str, options: EngineOptions, replicas: int, keep_alive:
         max_constructor_retry_count=1,  # A model that does not load would not load the next time.
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=60,
+        graceful_shutdown_timeout_s=50,  # `serve.delete` fails after 60.
         logging_config=LOGGING,
         **placement,
     )

@@ -38,11 +38,13 @@ def launch(
     with connected(address):
         from ray import serve
 
-        from deltaloom.fleet.deployment import bind_replicas
+        from deltaloom.fleet.deployment import LOGGING, bind_replicas
         from deltaloom.fleet.front import create_front
 
-        try:
+        with controller_errors_hidden():
+            serve.start(proxy_location="Disabled", logging_config=LOGGING)
             handle = _deploy(bind_replicas(model, options, replicas, keep_alive, reserve=address is not None), name)
+        try:
             served = handle.served.remote().result()
             yield create_front(handle, served.context, replicas, access), served
         finally:
@@ -68,14 +70,14 @@ def _deploy(application: Any, name: str) -> Any:
     """Its handle, once every replica is ready."""
     from ray import serve
 
-    from deltaloom.fleet.deployment import LOGGING
-
     try:
-        with controller_errors_hidden():
-            serve.start(proxy_location="Disabled", logging_config=LOGGING)
-            return serve.run(application, name=name, route_prefix=None)
-    except RuntimeError as error:
+        return serve.run(application, name=name, route_prefix=None)
+    except BaseException as error:
         status = serve.status().applications.get(name)
+        serve.delete(name, _blocking=False)  # A replica that is loading, or waits for room, is slow to end.
+        serve.status()  # Its answer shows that the controller has been told.
+        if not isinstance(error, RuntimeError):
+            raise
         report = "".join(deployment.message for deployment in status.deployments.values()) if status else ""
         raise DeltaloomError(f"a replica did not start: {_cause(report or str(error))}") from None
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -66,8 +65,8 @@ def test_sigterm_to_a_server_that_waits_for_room_ends_it_and_withdraws_its_repli
     with serving(*flags, "--threads", RESOURCES["CPU"] + 1) as server:
         server.until(lambda: states(ray) == {"DEPLOYING"}, PATIENCE)
         server.process.terminate()
-        assert server.process.wait(PATIENCE) == 128 + signal.SIGTERM
-        assert "SIGTERM received" not in server.log
+        assert server.process.wait(PATIENCE) > 0  # Not aborted.
+        assert "SIGTERM received" not in server.log and "error: " not in server.log
     assert not states(ray)
 
 

@@ -36,6 +36,7 @@ from tests.backends.test_invariance import MOE, seeded_tensors
 from tests.backends.test_kernels import assert_matches_the_reference
 from tests.conftest import TINY
 
+FLUSHED = "\nfn flushed(bits: u32) -> vec2f { return unpack2x16float(select(bits, 0u, (bits & 0x7c00u) == 0u)); }"
 WATCHED = {
     "dispatches": (wgpu_native.GPUComputePassEncoder, "dispatch_workgroups", lambda *_: 1),
     "submissions": (wgpu_native.GPUQueue, "submit", lambda *_: 1),
@@ -226,7 +227,7 @@ def test_the_tuning_for_real_gpus_passes_the_self_test():
 @pytest.mark.parametrize(
     ("right", "wrong", "fault"),
     [
-        ("(header.x)", "(select(header.x, 0u, (header.x & 0x7c00u) == 0u))", "deep products are inaccurate"),
+        ("unpack2x16float(", "flushed(", "deep products are inaccurate"),
         ("edit += THREADS", "edit += VOCAB", "from a large vocabulary"),
         ("span].squares;", "span].squares * select(1.0, 1.000001, TILE_ROWS == 1u);", "depend on the size of a batch"),
     ],
@@ -234,7 +235,7 @@ def test_the_tuning_for_real_gpus_passes_the_self_test():
 )
 def test_the_self_test_finds_faults_that_need_real_sizes(monkeypatch, right, wrong, fault):
     def miscompile(gpu, label, source, kinds):
-        return original(gpu, label, source.replace(right, wrong), kinds)
+        return original(gpu, label, source.replace(right, wrong) + FLUSHED, kinds)
 
     original = shaders._compile
     monkeypatch.setattr(shaders, "_compile", miscompile)

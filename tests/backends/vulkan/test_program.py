@@ -69,7 +69,7 @@ def own_gpu(monkeypatch):
     """One that a test may break."""
     selftest.require_sound(default_gpu())
     gpu = Gpu(best_adapter())
-    monkeypatch.setattr("deltaloom.backends.vulkan.device.default_gpu", lambda: gpu)
+    monkeypatch.setattr("deltaloom.backends.vulkan.backend.default_gpu", lambda: gpu)
     return gpu
 
 

@@ -18,6 +18,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin, get
 from deltaloom.errors import DeltaloomError
 
 Device = Literal["auto", "cpu", "vulkan", "reference"]
+TrainingDevice = Literal["auto", "cpu", "reference"]
 Quant = Literal["q8", "q6", "q4"]
 Kv = Literal["f16", "q8"]
 Drafter = Literal["auto", "mtp", "lookup"]
@@ -142,7 +143,7 @@ class Settings(RawSettings, ChatOptions, total=False):
 
 
 class TrainingOptions(ComputeOptions, total=False):
-    device: Annotated[Literal["auto", "cpu", "reference"] | None, Option("Where to compute. Default: auto, the CPU.")]
+    device: Annotated[TrainingDevice | None, Option("Where to compute. Default: auto, the CPU.")]
     steps: Annotated[int | None, Option("Updates to make. Default: 3 epochs, and at least 60.", 1, 10**6)]
     epochs: Annotated[float | None, Option("Times to go through the data. With steps, the fewer.", 0.000001, 10**6)]
     batch: Annotated[int | None, Option("Samples in one step. Default: 8.", 1, 10**6)]

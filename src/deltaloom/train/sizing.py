@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import get_args
 
 from deltaloom.backends.backend import backend
 from deltaloom.engine.budget import INTERPRETER_BYTES, MemoryPlan, tokenizer_bytes
@@ -17,7 +18,7 @@ from deltaloom.formats.stored import as_floats
 from deltaloom.formats.tensor import Tensor
 from deltaloom.machine import free_memory, resident_memory, usable_cores
 from deltaloom.models.decoder import build_plan
-from deltaloom.options import Device, EngineOptions, size_text
+from deltaloom.options import Device, EngineOptions, TrainingDevice, size_text
 from deltaloom.plan.backward import trainable, with_backward
 from deltaloom.plan.buffers import Role, gradient_of
 from deltaloom.plan.cost import Cost
@@ -74,7 +75,7 @@ def fit_training(
     available: int | None = None,
 ) -> TrainingFit:
     """`rows` is the most tokens in one pass, and `held_bytes` what the data takes. `available` is this machine's."""
-    if (device := options.get("device") or "auto") == "vulkan":
+    if (device := options.get("device") or "auto") not in get_args(TrainingDevice):
         raise OptionError("training runs on the CPU; leave --device out")
     device, threads = "cpu" if device == "auto" else device, options.get("threads") or usable_cores()
     forward, trained = _forward(spec, tensors, rows, loras)

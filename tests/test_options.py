@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from deltaloom.errors import OptionError, RequestError
-from deltaloom.options import EngineOptions, GenerationOptions, check_options, size_text
+from deltaloom.options import EngineOptions, GenerationOptions
+from deltaloom.options.checks import check_options
+from deltaloom.options.text import size_text
 
 
 def test_values_become_plain_types_and_none_means_unset():

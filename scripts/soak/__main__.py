@@ -24,7 +24,8 @@ from deltaloom.bench.client import free_port
 from deltaloom.bench.launch import as_flags
 from deltaloom.cli.arguments import with_option_groups
 from deltaloom.errors import OptionError
-from deltaloom.options import EngineOptions, check_options
+from deltaloom.options import EngineOptions
+from deltaloom.options.checks import check_options
 from scripts.adapter_cost import write_seeded
 from scripts.soak.crowd import Seen, run_crowd
 from scripts.soak.hardship import DISK_BYTES, Disk, memory_cap, small_disk

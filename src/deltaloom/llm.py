@@ -24,7 +24,8 @@ from deltaloom.engine.request import Outcome, Request, Status, check_prompt, che
 from deltaloom.engine.sizing import Fit, fit, fit_cpu_instead
 from deltaloom.errors import DeviceError, ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.options import EngineOptions, RawSettings, Settings, check_options
+from deltaloom.options import EngineOptions, RawSettings, Settings
+from deltaloom.options.checks import check_options
 from deltaloom.plan.cost import Cost
 from deltaloom.preparer import Prepared, Preparer, integers, read_template
 from deltaloom.progress import Progress, silent

@@ -6,12 +6,13 @@ import mmap
 import os
 import platform
 import re
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -127,6 +128,19 @@ def allow_restart(listener: socket.socket) -> None:
     """Lets a socket take a port that a server has just left."""
     if sys.platform != "win32":  # It allows that anyway, and this would let two servers share the port.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+@contextmanager
+def children_outlast_sigterm() -> Iterator[None]:
+    """systemd signals all of a service's processes at once. Those started here go on while their parent drains."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # They inherit it.
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _fast_cores(root: Path, allowed: Iterable[int]) -> int:

@@ -16,7 +16,8 @@ from deltaloom.engine.checkpoint import Checkpoint
 from deltaloom.engine.request import Request
 from deltaloom.errors import ModelError, OptionError, RequestError
 from deltaloom.formats.checkpoint import ModelFiles
-from deltaloom.options import LARGEST_BIAS, NO_ADAPTER, ChatOptions, SamplingOptions, Settings, check_options, describe
+from deltaloom.options import LARGEST_BIAS, NO_ADAPTER, ChatOptions, SamplingOptions, Settings
+from deltaloom.options.checks import check_options, describe
 
 if TYPE_CHECKING:
     from deltaloom.chat.prompt import PromptEncoder

@@ -11,7 +11,8 @@ from deltaloom.engine.fitter import FEW_SNAPSHOTS, SMALL_CONTEXT, USEFUL_CONTEXT
 from deltaloom.engine.sizing import SAFE_SHARE, fit
 from deltaloom.errors import OptionError
 from deltaloom.formats.bare_config import read_bare_config
-from deltaloom.options import EngineOptions, check_options
+from deltaloom.options import EngineOptions
+from deltaloom.options.checks import check_options
 from tests.backends.test_invariance import MOE, seeded_tensors
 from tests.formats.files import SHARED, needs_shared
 

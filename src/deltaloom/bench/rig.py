@@ -14,7 +14,8 @@ from deltaloom.formats.locate import expanded, locate
 from deltaloom.formats.tokenizer import Tokenizer
 from deltaloom.llm import LLM
 from deltaloom.machine import usable_cores
-from deltaloom.options import Drafter, EngineOptions, GenerationOptions, check_options
+from deltaloom.options import Drafter, EngineOptions, GenerationOptions
+from deltaloom.options.checks import check_options
 
 Loader = Callable[[str, EngineOptions], LLM]
 

@@ -15,7 +15,8 @@ from deltaloom.engine.sizing import fit
 from deltaloom.errors import ModelError, OptionError
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.llm import LLM
-from deltaloom.options import EngineOptions, size_text
+from deltaloom.options import EngineOptions
+from deltaloom.options.text import size_text
 from deltaloom.progress import Progress, silent
 
 WINDOW = 512

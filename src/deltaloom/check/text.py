@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from deltaloom.check.layers import LARGEST_ERROR
 from deltaloom.check.report import CheckReport
-from deltaloom.options import size_text
+from deltaloom.options.text import size_text
 
 _VERDICTS = {True: "ok", False: "FAILED", None: "not tried, with these options"}
 

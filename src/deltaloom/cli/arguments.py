@@ -8,7 +8,8 @@ from typing import Annotated, Any, cast, get_origin, is_typeddict
 import typer
 
 from deltaloom.errors import OptionError
-from deltaloom.options import EngineOptions, check_options, describe
+from deltaloom.options import EngineOptions
+from deltaloom.options.checks import check_options, describe
 
 Model = Annotated[
     str,

@@ -7,7 +7,8 @@ import typer
 
 from deltaloom.cli.terminal import printable
 from deltaloom.errors import OptionError
-from deltaloom.options import EngineOptions, TrainingOptions, check_options
+from deltaloom.options import EngineOptions, TrainingOptions
+from deltaloom.options.checks import check_options
 
 if TYPE_CHECKING:
     from deltaloom.report.blueprint import Blueprint

@@ -14,7 +14,8 @@ from deltaloom.cli.chat import Turns, converse
 from deltaloom.cli.loading import load_model
 from deltaloom.cli.terminal import AnswerPrinter, note, speed_line
 from deltaloom.errors import OptionError, RequestError
-from deltaloom.options import EngineOptions, GenerationOptions, Settings, ThinkingOptions, check_options
+from deltaloom.options import EngineOptions, GenerationOptions, Settings, ThinkingOptions
+from deltaloom.options.checks import check_options
 
 if TYPE_CHECKING:
     from deltaloom.chat.reply import Piece

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from deltaloom.engine.budget import MemoryPlan, Room
-from deltaloom.options import size_text
+from deltaloom.options.text import size_text
 from deltaloom.plan.inputs import PAGE_TOKENS, Capacity, pages_for
 
 MOST_SLOTS = 8

@@ -15,6 +15,7 @@ from unittest.mock import patch
 import psutil
 
 from deltaloom.errors import OptionError
+from deltaloom.machine import children_outlast_sigterm
 
 OBJECT_STORE_BYTES = 256 << 20  # Only large bodies pass through it. Ray would take 30% of the machine.
 
@@ -104,7 +105,7 @@ def _start() -> None:
 
     # With the dashboard and usage statistics both off, the dashboard's process still starts, and asks three clouds'
     # metadata addresses where it is. No option stops that. The monitor is the autoscaler, which has nothing to do.
-    with patch.object(Node, "start_api_server"), patch.object(Node, "start_monitor"), _children_outlast_sigterm():
+    with patch.object(Node, "start_api_server"), patch.object(Node, "start_monitor"), children_outlast_sigterm():
         ray.init(
             "local",
             num_cpus=0,  # Ray would start an idle process for each. Local replicas reserve none.
@@ -115,19 +116,6 @@ def _start() -> None:
             logging_level="warning",
             _system_config=dict(_SYSTEM),
         )
-
-
-@contextmanager
-def _children_outlast_sigterm() -> Iterator[None]:
-    """systemd signals all of a service's processes at once, and Ray must go on until the front has drained."""
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # They inherit it.
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _join(address: str) -> None:

@@ -12,7 +12,8 @@ from deltaloom.errors import OptionError
 from deltaloom.fleet.cluster import listen_on_own_address
 from deltaloom.fleet.front import create_front
 from deltaloom.fleet.replica import Replica
-from deltaloom.options import KEY_VARIABLE, EngineOptions, check_options
+from deltaloom.options import KEY_VARIABLE, EngineOptions
+from deltaloom.options.checks import check_options
 from deltaloom.server.access import access_for
 from deltaloom.server.visits import show_log
 

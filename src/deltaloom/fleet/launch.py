@@ -13,7 +13,9 @@ from deltaloom.errors import DeltaloomError, OptionError
 from deltaloom.fleet.cluster import check_ray, connected, controller_errors_hidden
 from deltaloom.formats.checkpoint import open_checkpoint
 from deltaloom.machine import free_memory, usable_cores
-from deltaloom.options import EngineOptions, check_options, size_text
+from deltaloom.options import EngineOptions
+from deltaloom.options.checks import check_options
+from deltaloom.options.text import size_text
 from deltaloom.server.access import Access
 from deltaloom.server.served import Served
 

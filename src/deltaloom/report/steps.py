@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from deltaloom.options import ranges_text
+from deltaloom.options.text import ranges_text
 from deltaloom.plan.buffers import Buffer, Dim
 from deltaloom.plan.inputs import Extent, Phase
 from deltaloom.plan.plan import Plan, Step

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from deltaloom.engine.budget import MemoryPlan
-from deltaloom.options import size_text
+from deltaloom.options.text import size_text
 from deltaloom.plan.plan import Plan
 from deltaloom.plan.stash_sizes import StashSizes, rollback_bytes
 from deltaloom.report.blueprint import Blueprint

@@ -6,7 +6,7 @@ from typing import Self
 
 from deltaloom.errors import OptionError, RequestError
 from deltaloom.llm import LLM
-from deltaloom.options import size_text
+from deltaloom.options.text import size_text
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltaloom.errors import DataError, RequestError
-from deltaloom.options import ranges_text
+from deltaloom.options.text import ranges_text
 from deltaloom.progress import Progress, silent
 from deltaloom.train.encoding import SampleEncoder
 from deltaloom.train.forms import parse

@@ -13,7 +13,9 @@ from deltaloom.formats.adapter import Adapter, write_adapter
 from deltaloom.formats.checkpoint import ModelFiles, open_checkpoint
 from deltaloom.formats.hf.export import check_exportable, write_checkpoint
 from deltaloom.formats.locate import expanded
-from deltaloom.options import EngineOptions, TrainingOptions, check_options, size_text
+from deltaloom.options import EngineOptions, TrainingOptions
+from deltaloom.options.checks import check_options
+from deltaloom.options.text import size_text
 from deltaloom.plan.training import LoraShape
 from deltaloom.preparer import read_template
 from deltaloom.progress import Progress

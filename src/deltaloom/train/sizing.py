@@ -18,7 +18,8 @@ from deltaloom.formats.stored import as_floats
 from deltaloom.formats.tensor import Tensor
 from deltaloom.machine import free_memory, resident_memory, usable_cores
 from deltaloom.models.decoder import build_plan
-from deltaloom.options import Device, EngineOptions, TrainingDevice, size_text
+from deltaloom.options import Device, EngineOptions, TrainingDevice
+from deltaloom.options.text import size_text
 from deltaloom.plan.backward import trainable, with_backward
 from deltaloom.plan.buffers import Role, gradient_of
 from deltaloom.plan.cost import Cost

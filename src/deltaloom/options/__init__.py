@@ -1,21 +1,12 @@
 """Every option that a user sets, defined once for the Python API and the command line.
 
-An option that is left out, or None, takes its default. This module imports nothing slow, since `--help` needs it.
+An option that is left out, or None, takes its default. This package imports nothing slow, since `--help` needs it.
 """
 
-import math
-import os
-import re
-import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
-from numbers import Integral, Real
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin, get_type_hints
-
-from deltaloom.errors import DeltaloomError
+from typing import Annotated, Any, Literal, TypedDict
 
 Device = Literal["auto", "cpu", "vulkan", "reference"]
 TrainingDevice = Literal["auto", "cpu", "reference"]
@@ -32,8 +23,6 @@ NO_ADAPTER = "none"  # The name by which a request asks for the base model.
 # These keep an edited logit far inside float32, even after a frequency penalty for each token of a full context.
 LARGEST_PENALTY = 1000
 LARGEST_BIAS = 10_000
-
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?) ?(?:([KMGT])(?:i?B)?|B?)", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -168,101 +157,3 @@ class TrainingOptions(ComputeOptions, total=False):
     save_every: Annotated[int | None, Option("Steps between saves. Default: about a minute's worth.", 1)]
     resume: Annotated[bool | None, Option("Continue the run in the output folder, with its settings.")]
     overwrite: Annotated[bool | None, Option("Replace the adapter or model that the output folder holds.")]
-
-
-@cache
-def describe(group: type) -> dict[str, tuple[Any, Option]]:
-    """Each option of a group by name: the first type that it takes, and its description."""
-    hints = {name: get_args(hint) for name, hint in get_type_hints(group, include_extras=True).items()}
-    return {name: (get_args(union)[0], option) for name, (union, option) in hints.items()}
-
-
-def check_options(group: type, values: Mapping[str, Any], error: type[DeltaloomError]) -> dict[str, Any]:
-    """The values that are set, as plain Python types. Raises `error` for one that is unknown or cannot be used."""
-    options = describe(group)
-    if unknown := values.keys() - options.keys():
-        raise error(f"there is no option {min(unknown)}; the options are {', '.join(options)}")
-    checked = {}
-    for name, value in values.items():
-        if value is not None:
-            try:
-                checked[name] = _convert(value, *options[name])
-            except ValueError as wanted:
-                raise error(f"{name} must be {wanted}, not {reprlib.repr(value)}") from None
-    return checked
-
-
-def ranges_text(numbers: Iterable[int]) -> str:
-    """Such as "1-3, 7"."""
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-
-
-def size_text(nbytes: int, *, up: bool = True) -> str:
-    """A size as an option takes it, rounded up or down to a MiB or, from 1 GiB, to a hundredth of one."""
-    rounded = math.ceil if up else math.floor
-    return f"{rounded(nbytes / 2**20)}M" if nbytes < 2**30 else f"{rounded(100 * nbytes / 2**30) / 100:.2f}G"
-
-
-def _convert(value: Any, kind: Any, option: Option) -> Any:
-    origin = get_origin(kind)
-    if option.nested:
-        return value
-    if option.size:
-        return _size(value)
-    if option.words:
-        return _word_or_number(value, option)
-    if kind in (int, float):
-        return _number(value, kind, option.low, option.high)
-    if origin is Literal:
-        _require(isinstance(value, str) and value in get_args(kind), f"one of {', '.join(get_args(kind))}")
-    elif kind is bool:
-        _require(isinstance(value, bool), "True or False")
-    elif kind is str:
-        _require(isinstance(value, str), "a string")
-    elif kind is Path:
-        _require(isinstance(value, str | os.PathLike), "a path")
-        return Path(value)
-    elif origin is Sequence:
-        texts = list(value) if isinstance(value, list | tuple) else [value]
-        _require(all(isinstance(text, str) and text for text in texts), "one or more strings, none of them empty")
-        return texts
-    elif origin is Mapping:
-        _require(isinstance(value, Mapping), "a mapping")
-        try:
-            return {_number(key, int, 0): _number(x, float, -LARGEST_BIAS, LARGEST_BIAS) for key, x in value.items()}
-        except ValueError:
-            raise ValueError(f"a mapping of token ids to numbers from {-LARGEST_BIAS} to {LARGEST_BIAS}") from None
-    return value
-
-
-def _number(value: Any, kind: type, low: float | None, high: float | None = None) -> Any:
-    bounds = "" if low is None else f" of at least {low}" if high is None else f" from {low} to {high}"
-    wanted = ("an integer" if kind is int else "a number") + bounds
-    _require(isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool), wanted)
-    _require((low is None or value >= low) and (high is None or value <= high), wanted)  # NaN fails both.
-    return kind(value)
-
-
-def _word_or_number(value: Any, option: Option) -> Any:
-    if isinstance(value, str) and value in option.words:
-        return value
-    try:
-        return _number(int(value) if isinstance(value, str) else value, int, option.low, option.high)
-    except ValueError:
-        raise ValueError(f"{', '.join(option.words)} or an integer from {option.low} to {option.high}") from None
-
-
-def _size(value: Any) -> int:
-    """Every unit is a power of 1024, however it is spelt."""
-    if isinstance(value, str) and (parts := _SIZE.fullmatch(value.strip())):
-        value = int(float(parts[1]) * 1024 ** " KMGT".index((parts[2] or " ").upper()))
-    _require(
-        isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0, "a size such as 512M or 6G"
-    )
-    return int(value)
-
-
-def _require(holds: object, wanted: str) -> None:
-    if not holds:
-        raise ValueError(wanted)

@@ -37,7 +37,7 @@ def writers(folder: Path, count: int, rounds: int):
     commands = [[sys.executable, "-c", WRITER, folder, str(seed), str(rounds)] for seed in range(count)]
     processes = [subprocess.Popen(command, cwd=Path(__file__).parents[2], bufsize=0, **pipes) for command in commands]
     try:
-        assert all(process.stdout.readline() == b"ready\n" for process in processes)
+        assert all(process.stdout.readline().strip() == b"ready" for process in processes)
         yield processes
     finally:
         for process in processes:
@@ -82,7 +82,7 @@ def test_two_writers_and_a_reader_share_a_folder_within_its_cap(tmp_path):
             try:
                 restore_all(tier, toy)
             except CheckpointError as error:
-                assert "No such file" in str(error)  # It was evicted after it was found.
+                assert isinstance(error.__cause__, FileNotFoundError)  # It was evicted after it was found.
         assert [(process.returncode, process.stderr.read()) for process in processes] == [(0, b"")] * 2
         assert restore_all(tier, toy)
     assert size_of(tmp_path) <= CAP

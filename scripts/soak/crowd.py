@@ -126,11 +126,6 @@ async def _fetch(http: httpx2.AsyncClient, path: str, body: object, dice: random
 
 def run_crowd(model: str, engine: EngineOptions, port: int, deadline: float, clients: int, seed: int) -> Seen:
     """Until `deadline`, on the monotonic clock that all processes share."""
-    plain: EngineOptions = {
-        "slots": 1,
-        "snapshots": 0,
-        "draft": "off",
-        "threads": 1,
-    }
-    with LLM(model, **engine | plain | dict.fromkeys(("cache_dir", "cache_size", "memory"))) as cold:
+    plain = {"slots": 1, "snapshots": 0, "draft": "off", "threads": 1, "cache_dir": None, "memory": None}
+    with LLM(model, **engine | plain) as cold:
         return asyncio.run(Crowd(cold, port, deadline).run(clients, seed))

@@ -204,8 +204,6 @@ class LLM:
 
 def _disk(given: EngineOptions, snapshots: int) -> tuple[Path, int] | None:
     if not (folder := given.get("cache_dir")):
-        if given.get("cache_size"):
-            raise OptionError("--cache-size is the cap on a cache folder; name one with --cache-dir")
         return None
     if not snapshots:
         raise OptionError("a cache folder is written from snapshots, and there are none; allow some, or more memory")

@@ -1,5 +1,6 @@
 """Hub names, against a stand-in hub on the loopback interface."""
 
+import errno
 import hashlib
 import json
 import re
@@ -283,6 +284,25 @@ def test_a_cached_file_still_needs_no_hub_after_others_are_fetched_from_a_later_
     hub.requests = 0
     assert [locate(name)[1] for name in ("o/r:Q4_0", "o/r:Q8_0", "o/r")] == [first, second, second]
     assert hub.requests == 0
+
+
+def test_a_cached_file_is_not_taken_for_the_type_that_it_was_made_from(hub, gguf_bytes):
+    hub.files = {"m-BF16-Q4_K_M.gguf": gguf_bytes, "m-BF16.gguf": gguf_bytes}
+    assert [locate(name)[1].name for name in ("o/r:Q4_K_M", "o/r:BF16")] == list(hub.files)
+
+
+def test_a_download_that_fills_the_disk_leaves_what_was_cached_usable(hub, gguf_bytes, monkeypatch):
+    def full(path, _):
+        path.write_bytes(b"")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    hub.files = {"m-Q4_0.gguf": gguf_bytes, "m-Q8_0.gguf": gguf_bytes}
+    first = locate("o/r:Q4_0")[1]
+    monkeypatch.setattr(Path, "write_text", full)
+    with pytest.raises(ModelError, match="No space left"):
+        locate("o/r:Q8_0")
+    assert find_cached("o/r", "Q4_0") == first
+    assert try_to_load_from_cache("o/r", "m-Q4_0.gguf") == str(first)
 
 
 def test_a_file_too_large_for_plain_http_is_left_to_the_library(hub, gguf_bytes, monkeypatch):

@@ -13,6 +13,8 @@ from deltaloom.formats.locate import hub_name
         (None, "m-Q4_K_M-imat.gguf", ["m-Q8_0.gguf"]),
         ("Q4_K_M", "long-name-Q4_K_M.gguf", ["m-Q4_K_M-v2.gguf"]),
         ("m-Q4_K_M.gguf", None, ["m-Q4_K_M-v2.gguf"]),
+        ("BF16", None, ["m-BF16-Q4_K_M.gguf", "m.bf16.IQ2_S-imat.gguf", "m-BF16-GGUF/Q8_0.gguf"]),
+        ("BF16", "m-BF16-BF16-v2.gguf", ["m-BF16-Q8_0-v2.gguf"]),
         ("Q6_K", None, ["m-Q6_K_L.gguf"]),
         ("F16", None, ["m-BF16.gguf", "mmproj-F16.gguf"]),
         ("Q8_0", "model-27B-MTP-Q8_0.gguf", ["dflash-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "dspark-m-Q8_0.gguf"]),

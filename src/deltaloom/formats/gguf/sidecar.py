@@ -9,11 +9,12 @@ from deltaloom.formats.gguf.parts import PART
 
 # The tags that are chosen unasked, best first.
 USUAL_TAGS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "BF16", "F16", "F32")
+ANY_TAG = r"[IT]?Q[0-9]\w*|MXFP4\w*|B?F16|F32"
 
 _PREFIX = "mtp-"
 _SUBFOLDER = "MTP"
 _FOLDERS = 2  # A split model usually has a folder of its own, under the one that holds the sidecar.
-_NAME = re.compile(r"(.*?)(?:[-._](?:UD-)?([IT]?Q[0-9]\w*|MXFP4\w*|B?F16|F32))?\.gguf", re.IGNORECASE | re.DOTALL)
+_NAME = re.compile(rf"(.*?)(?:[-._](?:UD-)?({ANY_TAG}))?\.gguf", re.IGNORECASE | re.DOTALL)
 _SIZE = re.compile(r"-a?[0-9.]+[kmbt](?=-|$)")
 
 

@@ -5,6 +5,7 @@ commit in `refs/BRANCH`. Where there are no symbolic links, the snapshots hold t
 """
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import constants
 
@@ -34,7 +35,9 @@ def cached_ggufs(repo: str) -> list[str]:
 def record_main(repo: str, commit: str) -> None:
     """The library does this only for a file that it was asked for by branch."""
     (refs := cache_folder(repo) / "refs").mkdir(exist_ok=True)
-    (refs / "main").write_text(commit)
+    with TemporaryDirectory(dir=refs.parent) as folder:  # A ref that is cut short hides all snapshots from every tool.
+        (draft := Path(folder, "main")).write_text(commit)
+        draft.replace(refs / "main")
 
 
 def _snapshots(repo: str) -> list[Path]:

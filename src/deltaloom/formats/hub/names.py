@@ -6,11 +6,13 @@ from pathlib import PurePosixPath
 
 from deltaloom.errors import ModelError
 from deltaloom.formats.gguf.parts import PART, part_names
-from deltaloom.formats.gguf.sidecar import USUAL_TAGS
+from deltaloom.formats.gguf.sidecar import ANY_TAG, USUAL_TAGS
 from deltaloom.formats.hf.safetensors import INDEX_FILE, SINGLE_FILE
 
 # Vision projectors, calibration data and drafters, by the words that llama.cpp looks for in a file's name.
 _NOT_A_MODEL = re.compile(r"(?i:mmproj|^mtp-)|imatrix|eagle3-|dflash-|dspark-")
+_END_OF_NAME = r"\.gguf$"
+_END_OF_WORD = rf"(?!.*[-._/](?:{ANY_TAG})[-.])[-.]"  # In m-BF16-Q4_K_M.gguf, BF16 is only what it was made from.
 
 
 def choose_model(repo: str, tag: str | None, files: Collection[str]) -> str | None:
@@ -28,7 +30,7 @@ def choose_model(repo: str, tag: str | None, files: Collection[str]) -> str | No
 
 
 def choose_gguf(files: Collection[str], tag: str | None) -> str | None:
-    """The file that the tag names, or whose name ends in it or, failing that, has it as a word.
+    """The file that the tag names, or whose name ends in it or, failing that, has it as a word that no type follows.
 
     The shortest wins, so Q4_K_M is not taken to mean UD-Q4_K_M.
     """
@@ -36,7 +38,7 @@ def choose_gguf(files: Collection[str], tag: str | None) -> str | None:
         return tag
     models = sorted(gguf_models(files), key=lambda name: (bool(PART.search(name)), len(name), name))
     for wanted in [tag] if tag else USUAL_TAGS:
-        for after in [r"\.gguf$"] if wanted.endswith(".gguf") else [r"\.gguf$", "[-.]"]:
+        for after in [_END_OF_NAME] if wanted.endswith(".gguf") else [_END_OF_NAME, _END_OF_WORD]:
             pattern = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}{after}", re.IGNORECASE)
             for name in models:
                 if pattern.search(name) or pattern.search(PART.sub("", name)):

@@ -13,7 +13,7 @@ from scripts.soak.turns import conversation
 def test_answers_equal_cold_in_every_api_and_a_difference_in_rounding_is_seen():
     def verdicts(kv, conversations):
         dice = random.Random(0)
-        with LLM("demo", context=4096, slots=1, snapshots=0, draft="off", kv=kv) as cold:
+        with LLM("demo", context=4096, slots=1, snapshots=0, draft="off", device="cpu", kv=kv) as cold:
             for turn in (turn for _ in range(conversations) for turn in conversation(cold, dice)):
                 dialect, body = some_request(turn, dice)
                 yield verdict(turn, dialect, body, http.post(dialect.path, json=body).text)

@@ -59,6 +59,36 @@ def test_with_a_strict_tool_text_is_free_and_a_call_is_not(tiny, opening):
     assert [tiny.accepts(opening + ending, **STRICT) for ending in endings] == [True, True, False, False]
 
 
+def test_with_a_strict_tool_reasoning_may_end_in_a_call(tiny):
+    """Models leave out `</think>`. One that may not stop there can write its call again and again."""
+    call = "<tool_call>\n<function=f>\n<parameter=p>\na\n</parameter>\n</function>\n</tool_call>"
+    assert tiny.accepts(f"Hm.\n{call}", thinking=True, **STRICT)
+
+
+@pytest.mark.parametrize(
+    ("xml", "body"),
+    [
+        (True, "<function=NAME>\n<parameter=q>\n1\n</parameter>\n</function>"),
+        (False, '{"name": "NAME", "arguments": {"q": 1}}'),
+    ],
+    ids=["xml", "json"],
+)
+def test_tools_beside_a_strict_one_take_any_arguments_whatever_their_schemas_and_number(tiny, xml, body):
+    """As an agent sends the tools of its MCP servers."""
+    loose = [tool("open"), *(tool(f"g{number}", {"p": {"type": "int"}}) for number in range(300))]
+    settings = {"xml": xml, "tools": [*STRICT["tools"], *loose]}
+    calls = (f"<tool_call>\n{body.replace('NAME', name)}\n</tool_call>" for name in ("open", "g29", "f", "absent"))
+    assert [tiny.accepts(call, **settings) for call in calls] == [True, True, False, False]
+    assert tiny.guide(**settings).grammar_bytes < 1 << 20
+
+
+@pytest.mark.parametrize(("kind", "most"), [("integer", 2**63 - 1), ("number", 1.7976931348623157e308)])
+def test_the_bounds_of_a_machines_number_type_are_let_go(tiny, kind, most):
+    number = tool("f", {"p": {"type": kind, "minimum": -most - 1, "maximum": most}})["function"]
+    calls = (f"<tool_call>\n<function=f>\n<parameter=p>\n{p}\n</parameter>\n</function>\n</tool_call>" for p in "7a")
+    assert [tiny.accepts(call, tools=[number | {"strict": True}]) for call in calls] == [True, False]
+
+
 def test_a_strict_tool_is_refused_where_no_token_opens_a_call(tiny, monkeypatch):
     monkeypatch.setattr(tiny.guides, "call_token", [])
     with pytest.raises(RequestError, match="leave strict out"):

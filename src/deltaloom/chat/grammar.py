@@ -1,7 +1,7 @@
 """Writes what an answer may be, in llguidance's dialect of Lark: JSON, a regular expression, or tool calls."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -22,6 +22,7 @@ from deltaloom.errors import RequestError
 
 MOST_GRAMMAR_BYTES = 8 * MOST_SCHEMA_BYTES
 LONGEST_COUNTED = 128  # Each character of a bare string with a limit on its length takes a walk of the vocabulary.
+LARGEST_BOUND = 2**53  # Past this, a bound is that of a machine's type, and llguidance may fail to spell it.
 MOST_REQUIRED = 63  # A rule's parameter has 64 bits, to say which arguments have come. The last is for all the rest.
 
 # One space at most: indentation costs steps, and a model that is lost would write nothing else.
@@ -60,19 +61,23 @@ class Grammar:
         check_regex(pattern, "the regex")
         self._answers.append(self._terminal(_regex(pattern)))
 
-    def allow_calls(self, schemas: Mapping[str, Any], *, xml: bool, several: bool) -> None:
-        """Calls to these tools, whose arguments may come in any order."""
+    def allow_calls(self, schemas: Mapping[str, Any], loose: Collection[str], *, xml: bool, several: bool) -> None:
+        """Calls to these tools, whose arguments may come in any order. The `loose` among them take any arguments."""
         bodies = []
         for name, given in schemas.items():
-            checked = check_schema(given or {}, f"the schema of the tool {name}")
-            schema = json.loads(json.dumps(checked), object_hook=_enforceable)
-            if xml:
-                opening, closing = f"{FUNCTION}{name}>\n", "</function>"
-            else:
-                opening, closing = f'{{"name": {_literal(name)}, "arguments": ', "}"
-            bodies.append(f"{_literal(opening)} {self._arguments(schema, xml)} {_literal(closing)}")
+            if name not in loose:
+                checked = check_schema(given or {}, f"the schema of the tool {name}")
+                bodies.append(self._body([name], json.loads(json.dumps(checked), object_hook=_enforceable), xml))
+        if loose:
+            bodies.append(self._body(sorted(loose), {"additionalProperties": True}, xml))
         call = self._rule(" ".join([_literal(f"{CALL}\n"), self._rule(*bodies), _literal(f"\n{CALL_END}")]))
         self._answers.append(rf'{call} ("\n" {call})*' if several else call)
+
+    def _body(self, names: list[str], schema: dict[str, Any], xml: bool) -> str:
+        """What is between a call's tags, for tools that share a schema."""
+        openings = (f"{FUNCTION}{name}>\n" if xml else f'{{"name": {_literal(name)}, "arguments": ' for name in names)
+        closing = "</function>" if xml else "}"
+        return f"({' | '.join(map(_literal, openings))}) {self._arguments(schema, xml)} {_literal(closing)}"
 
     def _arguments(self, schema: dict[str, Any], xml: bool) -> str:
         nodes = list(branches(schema, schema))
@@ -167,9 +172,12 @@ def _standalone(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _enforceable(node: dict[str, Any]) -> dict[str, Any]:
-    """Part of a tool's schema, without what a grammar cannot follow: a pattern that looks ahead, or a long count."""
+    """Part of a tool's schema, without what a grammar cannot follow: a pattern that looks ahead, or a huge limit."""
     for key in "minLength", "maxLength":
         if type(node.get(key)) is int and node[key] > LONGEST_COUNTED:
+            del node[key]
+    for key, sign in ("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1):
+        if type(node.get(key)) in (int, float) and sign * node[key] > LARGEST_BOUND:
             del node[key]
     if isinstance(pattern := node.get("pattern"), str) and LLMatcher.validate_grammar(f"start: {_search(pattern)}"):
         del node["pattern"]

@@ -34,7 +34,7 @@ class _Answer:
     closing: Mask  # The same, for the last character of a `</think>` that is spelt out.
     ended: Mask
     opening: Mask | None  # A call's own token. A model that would rather not call spells the tag out, and is lost.
-    trigger: int | None  # For strict tools: the answer is free until this token opens a call.
+    trigger: int | None  # For strict tools: the reply is free until this token opens a call in its answer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +63,12 @@ class ReplyGuide:
         state, answer = self._states[-1], self._answer
         if state.forced:
             return mask_of(state.forced[:1], self._vocab)
-        if not answer:
+        if not (answer and (self._shaped or state.matched)):
             return None
         if state.phase == "reasoning":
             return answer.closing if state.tail.endswith(_CLOSING[:-1]) else answer.reasoning
         if state.phase == "ended":
             return answer.ended
-        if not (state.matched or self._shaped):
-            return None
         return answer.matcher.mask() if state.matched or answer.opening is None else answer.opening
 
     def advance(self, token: int) -> None:
@@ -88,7 +86,7 @@ class ReplyGuide:
             return self._reasoning(0) if self._token_bytes(token) == _OPENING else self._after(_State("answer"), token)
         if state.phase == "reasoning":
             if _CLOSING in (text := state.tail + self._token_bytes(token)):
-                return _State("answer", self._gap if self._answer or state.forced else ())
+                return _State("answer", self._gap if self._shaped or state.forced else ())
             return self._reasoning(state.spent + 1, text[-len(_CLOSING) :], state.forced[1:])
         if state.forced:
             return replace(state, forced=state.forced[1:])
@@ -128,7 +126,7 @@ class Guides:
         return ReplyGuide(self._tokenizer, self._vocab, thinking, math.inf if budget is None else budget, answer)
 
     def _answer(self, settings: Settings, tools: ToolUse, shaped: bool) -> _Answer:
-        """Unless the answer is `shaped` from its start, only its calls follow the grammar."""
+        """Unless the answer is `shaped` from its start, only its calls follow the grammar, and only strict schemas."""
         from deltaloom.chat.grammar import Grammar
         from deltaloom.chat.matchers import Matchers
 
@@ -142,7 +140,8 @@ class Guides:
         if regex is not None and not tools.required:
             grammar.allow_regex(regex)
         if tools.schemas:
-            grammar.allow_calls(tools.schemas, xml=tools.xml, several=tools.several)
+            loose = () if shaped else tools.schemas.keys() - tools.strict
+            grammar.allow_calls(tools.schemas, loose, xml=tools.xml, several=tools.several)
         with self._lock:
             matchers = self._matchers = self._matchers or Matchers(self._tokenizer, self._vocab)
         opening = mask_of(self.call_token, self._vocab) if tools.required and self.call_token else None

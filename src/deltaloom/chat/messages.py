@@ -18,14 +18,14 @@ ROLES = "system", "developer", "user", "assistant", "tool"
 class ToolUse:
     """`schemas` has the parameters of each tool that may be called, by its name. `xml` is the form of a call.
 
-    With `strict`, a call must fit its schema even where none is required.
+    A call to one of the `strict` tools must fit its schema even where no call is required.
     """
 
     schemas: Mapping[str, Any] = field(default_factory=dict)
     required: bool = False
     several: bool = True
     xml: bool = True
-    strict: bool = False
+    strict: frozenset[str] = frozenset()
 
 
 def check_messages(messages: Sequence[Message]) -> list[Message]:
@@ -58,7 +58,7 @@ def tool_use(settings: ChatOptions, xml: bool) -> ToolUse:
     several = settings.get("parallel_tool_calls") is not False
     match settings.get("tool_choice"):
         case None | "auto":
-            strict = any(function.get("strict") is True for function in functions)
+            strict = frozenset(function["name"] for function in functions if function.get("strict") is True)
             return ToolUse(schemas, several=several, xml=xml, strict=strict)
         case "none":
             return ToolUse()

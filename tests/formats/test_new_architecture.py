@@ -8,8 +8,8 @@ from safetensors.numpy import load_file
 from deltaloom.errors import ModelError
 from deltaloom.formats import architectures
 from deltaloom.formats.adapter import WEIGHTS_FILE, write_adapter
+from deltaloom.formats.architecture_terms import Architecture, PreTokenizer, Stored, in_turn, matrices, norms
 from deltaloom.formats.checkpoint import open_checkpoint
-from deltaloom.formats.layout import Architecture, PreTokenizer, Stored, in_turn, matrices, norms
 from deltaloom.report.plan import report_plan
 from tests.formats.adapters import logits, random_adapter
 from tests.formats.files import LLAMA_METADATA, changed, llama_weights, write_gguf, write_llama_folder

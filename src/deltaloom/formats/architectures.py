@@ -1,13 +1,23 @@
 """The architectures that load. Nothing else names one, so adding an entry to `ARCHITECTURES` adds a model.
 
 The keys of the tables are the canonical names, by which `models/decoder.py` asks for tensors.
+`architecture_terms.py` defines what an entry holds.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from deltaloom.formats.architecture_terms import (
+    Architecture,
+    PreTokenizer,
+    Stored,
+    Table,
+    Weave,
+    in_turn,
+    matrices,
+    norms,
+)
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.layout import Architecture, PreTokenizer, Stored, Table, Weave, in_turn, matrices, norms
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.tensor import Tensor
 

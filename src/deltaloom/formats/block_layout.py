@@ -12,6 +12,9 @@ class Field:
 
     A `run` of numbers lies in as many neighbouring bytes. The next run has the next bits of the same bytes, or starts
     `hop` bits on if that is given. When the bytes are full, the pattern repeats in those that follow.
+
+    So Field(2, 4, run=16) has numbers 0-15 in the low halves of bytes 2-17, and 16-31 in their high halves. With
+    hop=132, 16 bytes and 4 bits, the latter would be in the high halves of bytes 18-33.
     """
 
     at: int

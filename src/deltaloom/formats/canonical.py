@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from deltaloom.formats.architecture_terms import Architecture, Stored, Table
 from deltaloom.formats.dtypes import I32
-from deltaloom.formats.layout import Architecture, Stored, Table
 from deltaloom.formats.rows import picked, stacked, unwoven
 from deltaloom.formats.spec import ModelSpec
 from deltaloom.formats.stored import Floats, Listed, as_floats

@@ -127,6 +127,7 @@ IQ2_FLAT = _flat("IQ2_FLAT", _either_sign(8, 25, 43, 0))
 IQ3_XXS_FLAT = _flat("IQ3_XXS_FLAT", _either_sign(8, 24, 40, 56, 72, 88, 104, 124))
 IQ3_S_FLAT = _flat("IQ3_S_FLAT", _either_sign(8, 24, 40, 56, 72, 88, 104, 120))
 
+# Declarations end here.
 _DECLARED = [value for value in list(globals().values()) if isinstance(value, DType)]
 
 TENSOR_TYPES = {dtype.number: dtype for dtype in _DECLARED if dtype.number is not None}

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from deltaloom.formats import rope
+from deltaloom.formats.architecture_terms import Architecture
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf.parts import Gguf
-from deltaloom.formats.layout import Architecture
 from deltaloom.formats.limits import MOST_LAYERS, check_spec
 from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec, interleaved_layers
 from deltaloom.formats.tensor import Tensor

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from deltaloom.formats.architecture_terms import Architecture
 from deltaloom.formats.architectures import named_in_gguf
 from deltaloom.formats.canonical import plus_one, read_scope, read_trunk
 from deltaloom.formats.fields import Fields
 from deltaloom.formats.gguf.config import ROPE_DIVISORS, read_config
 from deltaloom.formats.gguf.parts import Gguf
-from deltaloom.formats.layout import Architecture
 from deltaloom.formats.mtp import Head, Network, with_optional_head
 from deltaloom.formats.spec import AttentionSpec, ModelSpec
 from deltaloom.formats.stored import Listed

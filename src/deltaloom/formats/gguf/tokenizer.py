@@ -7,9 +7,9 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers
 from tokenizers.pre_tokenizers import Sequence, Split
 
+from deltaloom.formats.architecture_terms import PreTokenizer
 from deltaloom.formats.architectures import pre_tokenizers
 from deltaloom.formats.fields import Fields
-from deltaloom.formats.layout import PreTokenizer
 from deltaloom.formats.text.bpe import BytePairs
 from deltaloom.formats.text.strings import StringArray
 from deltaloom.formats.tokenizer import Tokenizer, is_marker

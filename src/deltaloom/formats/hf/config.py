@@ -5,9 +5,9 @@ from pathlib import Path
 
 from deltaloom.errors import ModelError
 from deltaloom.formats import rope
+from deltaloom.formats.architecture_terms import Architecture
 from deltaloom.formats.architectures import named_in_config
 from deltaloom.formats.fields import LARGEST_SIZE, Fields
-from deltaloom.formats.layout import Architecture
 from deltaloom.formats.limits import MOST_LAYERS, check_spec
 from deltaloom.formats.spec import AttentionSpec, GdnSpec, LayerKind, ModelSpec, MoeSpec, interleaved_layers
 from deltaloom.formats.tensor import Tensor

@@ -31,7 +31,7 @@ from scripts.soak.crowd import Seen, run_crowd
 from scripts.soak.hardship import DISK_BYTES, Disk, memory_cap, small_disk
 from scripts.soak.watch import Watch
 
-TIGHT = {"context": 4096, "slots": 8, "memory": "300M"}  # For the demo model: too few pages for all its slots.
+TIGHT = {"context": 4096, "slots": 8, "memory": "285M"}  # For the demo model: too few pages for all its slots.
 KILLS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM] * 4
 FULL_SPELLS = 4
 FLAT = 0.01  # Of the announced figure: the most that memory may grow from a server's second quarter to its last.

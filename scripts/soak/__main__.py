@@ -62,8 +62,8 @@ def judge(watch: Watch, seen: Seen, *, faults: bool) -> dict[str, Any]:
     held = metric("queue_bytes") + metric("requests_running") + metric("requests_waiting")
     watch.stop(signal.SIGTERM)
     unexcused = [cause for start, end, cause in seen.failures if not watch.was_out(start, end)]
-    count = len(watch.resident)
-    quarters = [median(watch.resident[count * at // 4 : count * (at + 1) // 4]) for at in range(4)]
+    count = len(watch.own_bytes)
+    quarters = [median(watch.own_bytes[count * at // 4 : count * (at + 1) // 4]) for at in range(4)]
     checks = {
         "answers": not seen.outcomes["different"] and seen.equal_kinds.keys() == KINDS,
         "no_failure_outside_kills": not unexcused and "traceback" not in watch.symptoms,
@@ -83,7 +83,7 @@ def judge(watch: Watch, seen: Seen, *, faults: bool) -> dict[str, Any]:
         "restarts": len(watch.outages),
         "failures_outside_kills": {"count": len(unexcused), "first": unexcused[:5]},
         "health_ms": {"median": 1000 * median(watch.health_seconds), "longest": 1000 * max(watch.health_seconds)},
-        "memory_bytes": {"announced": announced, "peak": watch.peak_bytes, "quarters": quarters},
+        "memory_bytes": {"announced": announced, "peak": watch.peak_bytes, "own_by_quarter": quarters},
         "passed": checks,
     }
 

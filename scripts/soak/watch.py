@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import psutil
+
 from deltaloom.bench.processes import spawn
 from deltaloom.bench.served import OurServer
 
@@ -20,14 +22,15 @@ class Watch:
     port: int
     outages: list[tuple[float, float]] = field(default_factory=list)
     health_seconds: list[float] = field(default_factory=list)
-    resident: list[float] = field(default_factory=list)  # Of the server that runs now, from its start.
+    # Of the server that runs now, from its start. Pages of files are left out: the kernel drops them as it likes.
+    own_bytes: list[int] = field(default_factory=list)
     peak_bytes: int = 0
     symptoms: set[str] = field(default_factory=set)  # Those that any server has logged.
     _running: ExitStack = field(default_factory=ExitStack)
 
     def start(self) -> None:
         child = self._running.enter_context(spawn("deltaloom serve", self.command, piped=False))
-        self.server, self.resident = OurServer(child, self.port), []
+        self.server, self.own_bytes = OurServer(child, self.port), []
         self.server.wait_until_ready()
 
     def stop(self, number: signal.Signals) -> None:
@@ -57,7 +60,8 @@ class Watch:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             each_second()
-            self.resident.append(self.server.metric("memory_resident_bytes"))
+            memory = psutil.Process(self.server.child.process.pid).memory_info()
+            self.own_bytes.append(memory.rss - memory.shared)
             sample_end = min(time.monotonic() + SAMPLE_SECONDS, end)
             while (start := time.monotonic()) < sample_end:
                 self.server.get("/health")

@@ -184,15 +184,15 @@ def test_a_header_with_any_other_value_is_refused(load):
 
 
 def test_a_file_that_is_removed_as_it_is_opened_is_called_missing(tmp_path, monkeypatch):
-    path, stat = tmp_path / "evicted.ckpt", Path.stat
+    path, stat = tmp_path / "evicted.ckpt", os.stat
     path.touch()
 
     def stat_and_remove(file, **how):
         status = stat(file, **how)
         if file == path:
-            file.unlink()
+            path.unlink()
         return status
 
-    monkeypatch.setattr(Path, "stat", stat_and_remove)
+    monkeypatch.setattr(os, "stat", stat_and_remove)
     with pytest.raises(CheckpointError, match="No such file"):
         Checkpoint.load(path)

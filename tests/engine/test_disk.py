@@ -1,4 +1,6 @@
 import errno
+import os
+import sys
 import threading
 import tracemalloc
 from array import array
@@ -109,7 +111,7 @@ def test_a_bad_file_is_skipped_with_its_reason_and_written_again(tmp_path, caplo
 def test_a_bad_file_that_cannot_be_removed_is_forgotten(tmp_path, monkeypatch):
     stow(tmp_path, [some_tokens(10), some_tokens(20)])
     alter(next(tmp_path.glob("*/*-20-*")))
-    monkeypatch.setattr(Path, "unlink", refusing(errno.EROFS))
+    monkeypatch.setattr(os, "unlink", refusing(errno.EROFS))
     assert restored_length(tmp_path, some_tokens(30)) == 10
 
 
@@ -176,3 +178,16 @@ def test_a_large_state_is_streamed(tmp_path):
     finally:
         tracemalloc.stop()
     assert size_of(tmp_path) > 10_000_000 and peak < 3_000_000
+
+
+def test_no_checkpoints_name_is_interned_since_some_pythons_never_free_one(tmp_path, monkeypatch):
+    toy, tokens, interned = Toy(), some_tokens(300), []
+    toy.compute(tokens)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "intern", lambda name: interned.append(name) or name)
+        with closing(disk.DiskTier(tmp_path, 1 << 30, toy.store, FINGERPRINT)) as tier:
+            tier.offer(tokens, place_of(300), lambda: True)
+        tier.find(tokens, 0).restore(toy.store, place_of(300))
+        disk.DiskTier(tmp_path, 1, toy.store, FINGERPRINT).close()
+    assert not files_in(tmp_path)
+    assert [name for name in interned if ".ckpt" in name] == []

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 class _Part(NamedTuple):
     """A file of a checkpoint, and what it must hold."""
 
-    path: Path
+    path: str
     header: Header
     tokens: bytes
 

@@ -1,4 +1,8 @@
-"""The files of a cache folder: their names, their recency and their eviction. Processes share it without a lock."""
+"""The files of a cache folder: their names, their recency and their eviction. Processes share it without a lock.
+
+Here and in `state_file`, a file's path is a string. `pathlib` interns each name, which Python 3.12 never frees, and
+for which others keep moving a table of megabytes from one thread's heap to another's.
+"""
 
 import hashlib
 import os
@@ -9,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from deltaloom.engine.state_file import VERSION
+from deltaloom.engine.state_file import VERSION, remove
 
 HEADS, BLOCKS = "deltaloom-heads", "deltaloom-blocks"
 STALE_SECONDS = 600  # A writer that has added nothing to its temporary file for this long is dead.
@@ -22,7 +26,7 @@ class _Entry(NamedTuple):
     used: int
     is_block: bool
     shortness: int
-    name: str
+    path: str
     nbytes: int
 
 
@@ -36,7 +40,7 @@ class DiskFolder:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.path = folder.absolute()
         self.model = hashlib.sha256(f"{VERSION} {fingerprint}".encode()).hexdigest()[:16]
-        self.forgotten: set[Path] = set()  # Bad files that could not be removed.
+        self.forgotten: set[str] = set()  # Bad files that could not be removed.
 
     def create(self) -> None:
         for folder in (*reversed(self.path.parents), self.path):
@@ -46,8 +50,8 @@ class DiskFolder:
             (self.path / kind).mkdir(0o700, exist_ok=True)
             (self.path / kind).chmod(0o700)
 
-    def file(self, kind: str, length: int, token_hash: str) -> Path:
-        return self.path / kind / f"{self.model}-{length}-{token_hash[:32]}.ckpt"
+    def file(self, kind: str, length: int, token_hash: str) -> str:
+        return os.path.join(self.path, kind, f"{self.model}-{length}-{token_hash[:32]}.ckpt")
 
     def heads(self) -> Iterator[tuple[str, int, str]]:
         """The model, the length and the start of the token hash of each head, whoever wrote it."""
@@ -55,42 +59,39 @@ class DiskFolder:
             if not name[4]:
                 yield name[1], int(name[2]), name[3]
 
-    def has(self, path: Path) -> bool:
-        try:
-            return path not in self.forgotten and path.is_file()
-        except OSError:
-            return False
+    def has(self, path: str) -> bool:
+        return path not in self.forgotten and os.path.isfile(path)
 
-    def discard(self, path: Path) -> None:
+    def discard(self, path: str) -> None:
         """Removes a bad file or, where that is not allowed, forgets it."""
         try:
-            path.unlink(missing_ok=True)
+            remove(path)
         except OSError:
             self.forgotten.add(path)
 
-    def touch(self, paths: Iterable[Path]) -> None:
+    def touch(self, paths: Iterable[str]) -> None:
         now = time.time_ns()
         for path in paths:
             with suppress(OSError):  # It is not written yet, or evicted, or the disk is read-only.
                 os.utime(path, ns=(now, now))
 
-    def trim(self, max_bytes: int, keep: Collection[Path] = ()) -> None:
+    def trim(self, max_bytes: int, keep: Collection[str] = ()) -> None:
         """Removes stale temporaries, and the least recently used files until those outside `keep` fit `max_bytes`."""
-        kept, entries = {(path.parent.name, path.name) for path in keep}, []
+        kept, entries = set(keep), []
         for kind in HEADS, BLOCKS:
             for entry, name in self._list(kind):
                 with suppress(FileNotFoundError):  # Another process was quicker.
                     status = entry.stat()
                     if name[4] and time.time() - status.st_mtime > STALE_SECONDS:
-                        Path(entry).unlink()
-                    elif (kind, entry.name) not in kept:
+                        remove(entry.path)
+                    elif entry.path not in kept:
                         used = status.st_mtime_ns
-                        entries.append(_Entry(used, kind == BLOCKS, -int(name[2]), entry.name, status.st_size))
+                        entries.append(_Entry(used, kind == BLOCKS, -int(name[2]), entry.path, status.st_size))
         excess = sum(entry.nbytes for entry in entries) - max_bytes
         for victim in sorted(entries):
             if excess <= 0:
                 break
-            (self.path / (BLOCKS if victim.is_block else HEADS) / victim.name).unlink(missing_ok=True)
+            remove(victim.path)
             excess -= victim.nbytes
 
     def _list(self, kind: str) -> Iterator[tuple[os.DirEntry[str], re.Match[str]]]:

@@ -8,7 +8,7 @@ import stat
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain
@@ -110,12 +110,12 @@ class Reader:
 
 
 @contextmanager
-def read_file(path: Path) -> Iterator[Reader]:
+def read_file(path: str | Path) -> Iterator[Reader]:
     """Nothing that was taken can be trusted until the block has ended, which is when the checksum is verified."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
             raise CheckpointError("it is not a regular file")
-        with path.open("rb") as file:
+        with open(path, "rb") as file:
             reader = Reader(file)
             yield reader
             reader.verify()
@@ -124,9 +124,10 @@ def read_file(path: Path) -> Iterator[Reader]:
         raise CheckpointError(f"cannot use the checkpoint {path}: {reason}") from error
 
 
-def write_file(path: Path, header: Header, tokens: bytes, data: Iterable[bytes], *, durable: bool) -> None:
+def write_file(path: str | Path, header: Header, tokens: bytes, data: Iterable[bytes], *, durable: bool) -> None:
     """The file appears whole or not at all, for its owner alone. If `durable`, that holds after a power cut too."""
-    descriptor, name = tempfile.mkstemp(".tmp", f"{path.name[:100]}.", path.parent)
+    folder, final_name = os.path.split(path)
+    descriptor, name = tempfile.mkstemp(".tmp", f"{final_name[:100]}.", folder)
     try:
         with os.fdopen(descriptor, "wb") as file:
             digest = hashlib.sha256()
@@ -137,10 +138,15 @@ def write_file(path: Path, header: Header, tokens: bytes, data: Iterable[bytes],
             if durable:
                 file.flush()
                 os.fsync(descriptor)
-        Path(name).replace(path)
+        os.replace(name, path)
     except BaseException:
-        Path(name).unlink(missing_ok=True)
+        remove(name)
         raise
+
+
+def remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:
